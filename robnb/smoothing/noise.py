@@ -1,0 +1,111 @@
+"""The five noise distributions, which are one family."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from robnb.runtime import whole_number
+from robnb.smoothing.lengths import LengthLaw, length_law
+
+LEAST_BALL_MASS = 1e-9
+
+
+@dataclass(frozen=True, repr=False)
+class Noise:
+    """Noise in `d` dimensions with density proportional to r^(-2k) exp(-r^eta / (2 s^eta)).
+
+    Here r is the length of the noise, and s is set so that E r^2 = d sigma^2. `sigma` is in the
+    units of the inputs. With `ball_mass` below 1, the noise is conditioned on the ball of that mass.
+    """
+
+    d: int
+    sigma: float
+    eta: float = 2.0
+    k: float = 0
+    ball_mass: float = 1.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "d", whole_number("d", self.d, 2))
+        for name in "sigma", "eta", "k", "ball_mass":
+            object.__setattr__(self, name, float(getattr(self, name)))
+        for name in "sigma", "eta":
+            if not 0 < getattr(self, name) < math.inf:
+                raise ValueError(f"{name} must be positive and finite, not {getattr(self, name)}")
+        if not 0 <= 2 * self.k < self.d:
+            raise ValueError(f"k must satisfy 0 <= 2k < d = {self.d}, not {self.k:g}")
+        if not LEAST_BALL_MASS <= self.ball_mass <= 1:
+            raise ValueError(f"ball_mass must be in [{LEAST_BALL_MASS}, 1], not {self.ball_mass}")
+
+    def __repr__(self) -> str:
+        name = "Gaussian" if self.is_gaussian else "EGG" if self.k else "ESG"
+        eta = "" if self.is_gaussian else f", eta={self.eta:g}"
+        k = f", k={self.k:.15g}" if self.k else ""
+        ball = f".truncated({self.ball_mass:g})" if self.ball_mass < 1 else ""
+        return f"{name}(d={self.d}, sigma={self.sigma:g}{eta}{k}){ball}"
+
+    @property
+    def is_gaussian(self) -> bool:
+        return self.eta == 2 and self.k == 0
+
+    @property
+    def law(self) -> LengthLaw:
+        """The law of the length before truncation, in units of sigma."""
+        return length_law(self.d, self.eta, self.k)
+
+    @property
+    def ball_radius(self) -> float:
+        """The greatest length T that the noise can have: infinite unless it is truncated."""
+        return self.sigma * float(self.law.length(self.law.quantile(self.ball_mass)))
+
+    def truncated(self, ball_mass: float) -> "Noise":
+        """Return this noise conditioned on the centred ball that holds `ball_mass` of it."""
+        if not 0 < ball_mass <= 1:
+            raise ValueError(f"ball_mass must be above 0 and at most 1, not {ball_mass}")
+        return replace(self, ball_mass=self.ball_mass * ball_mass)
+
+    def check_fits(self, x: Tensor) -> None:
+        """Raise `ValueError` unless `x` is a batch of inputs with `d` values each."""
+        if x.ndim < 2 or math.prod(x.shape[1:]) != self.d:
+            raise ValueError(
+                f"x must be a batch of inputs with the noise's d = {self.d} values each, "
+                f"but its shape is {tuple(x.shape)}. For one input, pass x[None]."
+            )
+
+    def lengths(self, quantiles: Tensor) -> Tensor:
+        """Return the lengths at float64 `quantiles` of this noise's own law."""
+        return self.sigma * self.law.lengths_at(self.ball_mass * quantiles)
+
+    def sample(
+        self, n: int, generator: torch.Generator | None = None, device: torch.device | None = None
+    ) -> Tensor:
+        """Return `n` draws as a float32 tensor (n, d), on `device` or else the generator's."""
+        vectors, inverse_norms, quantiles = draw(whole_number("n", n, 0), self.d, generator, device)
+        return vectors * (self.lengths(quantiles) * inverse_norms).float()[:, None]
+
+
+def draw(
+    n: int, d: int, generator: torch.Generator | None, device: torch.device | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the randomness of `n` draws: normal vectors, 1 / their norms, and uniform quantiles."""
+    device = device or (generator.device if generator is not None else None)
+    vectors = torch.randn(n, d, generator=generator, device=device, dtype=torch.float32)
+    quantiles = torch.rand(n, generator=generator, device=device, dtype=torch.float64)
+    # In two dimensions, float32 draws an exact zero once in 2^24 times.
+    return vectors, 1 / torch.linalg.vector_norm(vectors, dim=1).clamp_min(1e-12), quantiles
+
+
+def Gaussian(d: int, sigma: float) -> Noise:
+    """Return N(0, sigma^2 I) in `d` dimensions."""
+    return Noise(d, sigma)
+
+
+def ESG(d: int, sigma: float, eta: float) -> Noise:
+    """Return Exponential Standard Gaussian noise, with density exp(-r^eta / (2 s^eta))."""
+    return Noise(d, sigma, eta)
+
+
+def EGG(d: int, sigma: float, eta: float, k: float) -> Noise:
+    """Return Exponential General Gaussian noise, with density r^(-2k) exp(-r^eta / (2 s^eta))."""
+    return Noise(d, sigma, eta, k)

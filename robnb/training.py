@@ -1,0 +1,177 @@
+"""The one training loop. Every way of training in the book is a loss that is passed to it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from robnb.data import Photographs
+from robnb.runtime import Array, as_tensor, evaluating, placement, progress, seeded, whole_number
+
+Loss = Callable[[nn.Module, Tensor, Tensor], Tensor]
+EAGER_STEPS = 3  # PyTorch asks for a few ordinary steps before a CUDA graph is captured.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train.
+
+    The rate rises over the first 15% of the steps and then falls linearly to zero, or with
+    `decay_every` it falls tenfold after each such number of epochs. `shift` and `flip` move images
+    by up to that many pixels and mirror half of them. On a GPU, `mixed_precision` computes in
+    bfloat16, and `cuda_graph` replays each step without Python. That is several times faster for
+    small networks, but freezes Python-side branches and random numbers in the model and the loss.
+    """
+
+    epochs: int = 10
+    batch_size: int = 100
+    rate: float = 3e-3
+    weight_decay: float = 0.0
+    optimiser: Literal["adamw", "sgd"] = "adamw"
+    decay_every: int | None = None
+    shift: int = 0
+    flip: bool = False
+    mixed_precision: bool = True
+    cuda_graph: bool = False
+
+    def __post_init__(self) -> None:
+        whole_number("epochs", self.epochs)
+        whole_number("batch_size", self.batch_size)
+        if self.optimiser not in ("adamw", "sgd"):
+            raise ValueError(f"optimiser must be adamw or sgd, not {self.optimiser!r}")
+
+    def rate_at(self, epochs_done: float) -> float:
+        if self.decay_every:
+            return self.rate * 0.1 ** (epochs_done // self.decay_every)
+        share = epochs_done / self.epochs
+        return self.rate * min(share / 0.15, (1 - share) / 0.85)
+
+
+def cross_entropy(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    """The loss of standard training."""
+    return functional.cross_entropy(model(x), y)
+
+
+def augment(x: Tensor, shift: int, flip: bool) -> Tensor:
+    """Move each image by up to `shift` pixels, padding with zeros, and with `flip` mirror half."""
+    if shift:
+        count, _, height, width = x.shape
+        offsets = torch.randint(2 * shift + 1, (2, count, 1, 1), device=x.device)
+        rows = offsets[0] + torch.arange(height, device=x.device)[:, None]
+        columns = offsets[1] + torch.arange(width, device=x.device)
+        images = torch.arange(count, device=x.device)[:, None, None]
+        x = functional.pad(x, [shift] * 4)[images, :, rows, columns].permute(0, 3, 1, 2)
+    if flip:
+        x = torch.where(torch.rand(len(x), 1, 1, 1, device=x.device) < 0.5, x.flip(-1), x)
+    return x
+
+
+def fit(
+    model: nn.Module,
+    x: Array | Photographs,
+    y: Array,
+    recipe: Recipe = Recipe(),
+    loss: Loss | Sequence[Loss] = cross_entropy,
+    seed: int = 0,
+) -> list[float]:
+    """Train `model` in place on its own device, and return the mean loss of each epoch.
+
+    `loss(model, x, y)` gives the loss of a batch. A sequence of losses shares the steps equally,
+    in order. Tensors are moved to the device once. Each epoch is a new shuffle, cut into whole
+    batches. The model is left in evaluation mode.
+    """
+    y = as_tensor(y).long()
+    device, dtype = placement(model, y)
+    inputs = x if isinstance(x, Photographs) else as_tensor(x).to(device, dtype)
+    if len(inputs) != len(y) or not len(y):
+        raise ValueError(f"x and y must have one length above 0, not {len(inputs)} and {len(y)}")
+    labels, losses = y.to(device), [loss] if callable(loss) else loss
+    size = min(recipe.batch_size, len(y))
+    batches = len(y) // size
+    history = []
+    model.train()
+    with seeded(seed, "training", device), progress(recipe.epochs, "Training", "epoch") as bar:
+        step = _Step(model, recipe, device)
+        for epoch in range(recipe.epochs):
+            order = torch.randperm(len(y), device=device)[: batches * size].view(batches, size)
+            total = torch.zeros((), device=device)
+            for index, rows in enumerate(order):
+                done = epoch + (index + 0.5) / batches
+                current = losses[int(len(losses) * done / recipe.epochs)]
+                total += step(current, inputs[rows].to(device), labels[rows], recipe.rate_at(done))
+            history.append(total.item() / batches)
+            if not math.isfinite(history[-1]):
+                raise FloatingPointError(
+                    f"the loss became {history[-1]} in epoch {epoch + 1}: "
+                    "check x for NaN, or lower the rate"
+                )
+            bar.update()
+    model.zero_grad()
+    model.eval()
+    return history
+
+
+class _Step:
+    """One update of the weights, which becomes a CUDA graph once a loss has been seen enough."""
+
+    def __init__(self, model: nn.Module, recipe: Recipe, device: torch.device) -> None:
+        self.model, self.recipe, self.device = model, recipe, device
+        gpu = device.type == "cuda"
+        self.graphed = gpu and recipe.cuda_graph
+        self.mixed = gpu and recipe.mixed_precision and torch.cuda.is_bf16_supported(False)
+        self.rate = torch.zeros((), device=device)  # A tensor, so that a graph sees it change.
+        weights, decay = model.parameters(), recipe.weight_decay
+        self.optimiser = (
+            torch.optim.SGD(weights, self.rate, 0.9, weight_decay=decay, fused=True)
+            if recipe.optimiser == "sgd"
+            else torch.optim.AdamW(
+                weights, self.rate, weight_decay=decay, fused=True, capturable=self.graphed
+            )
+        )
+        self.loss: Loss | None = None
+        self.seen = 0
+        self.stream = torch.cuda.Stream(device) if self.graphed else None
+
+    def __call__(self, loss: Loss, x: Tensor, y: Tensor, rate: float) -> Tensor:
+        self.rate.fill_(rate)
+        if self.stream is None:
+            return self.update(loss, x, y)
+        self.seen = self.seen + 1 if loss == self.loss else 0
+        self.loss = loss
+        if self.seen < EAGER_STEPS:
+            self.stream.wait_stream(torch.cuda.current_stream(self.device))
+            with torch.cuda.stream(self.stream):
+                value = self.update(loss, x, y)
+            self.stream.synchronize()
+            return value
+        if self.seen == EAGER_STEPS:
+            self.x, self.y, self.graph = x.clone(), y.clone(), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph, stream=self.stream):
+                self.value = self.update(loss, self.x, self.y)
+        self.x.copy_(x)
+        self.y.copy_(y)
+        self.graph.replay()
+        return self.value
+
+    def update(self, loss: Loss, x: Tensor, y: Tensor) -> Tensor:
+        self.optimiser.zero_grad()
+        x = augment(x, self.recipe.shift, self.recipe.flip)
+        with torch.enable_grad():
+            with torch.autocast(self.device.type, torch.bfloat16, self.mixed, cache_enabled=False):
+                value = loss(self.model, x, y)
+            value.backward()
+        self.optimiser.step()
+        return value.detach()
+
+
+def accuracy(model: nn.Module, x: Array, y: Array, batch_size: int = 500) -> float:
+    """Return the share of `x` to which `model` itself gives the label `y`."""
+    x, y = as_tensor(x), as_tensor(y)
+    device, dtype = placement(model, x)
+    with evaluating(model), torch.no_grad():
+        labels = [model(batch.to(device, dtype)).argmax(1) for batch in x.split(batch_size)]
+    return (torch.cat(labels) == y.to(device)).double().mean().item()

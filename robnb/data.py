@@ -21,7 +21,9 @@ Pair = tuple[Tensor, Tensor]
 
 MNIST = {
     name: Source(
-        f"MNIST/raw/{name}", f"https://ossci-datasets.s3.amazonaws.com/mnist/{name}.gz", f"md5:{md5}"
+        f"MNIST/raw/{name}",
+        f"https://ossci-datasets.s3.amazonaws.com/mnist/{name}.gz",
+        f"md5:{md5}",
     )
     for name, md5 in {
         "train-images-idx3-ubyte": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
@@ -149,7 +151,10 @@ def _cifar10(split: str, rows: slice) -> Pair:
     file, row = np.divmod(np.arange(10_000 * len(names))[rows], 10_000)
     folder = CIFAR10.fetch()
     table = np.concatenate(
-        [_records(folder / f"{names[i]}.bin", 10_000, 3073)[row[file == i]] for i in np.unique(file)]
+        [
+            _records(folder / f"{names[i]}.bin", 10_000, 3073)[row[file == i]]
+            for i in np.unique(file)
+        ]
     )
     return _pixels(table[:, 1:]).view(-1, 3, 32, 32), _labels(table[:, 0])
 

@@ -43,7 +43,10 @@ class Residual(nn.Module):
 
 
 def _convolution(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> list[nn.Module]:
-    return [nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)]
+    return [
+        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False),
+        nn.BatchNorm2d(outputs),
+    ]
 
 
 def _head(channels: int, classes: int) -> list[nn.Module]:
@@ -90,9 +93,8 @@ def resnet110(classes: int = 10) -> nn.Sequential:
     return model
 
 
-def resnet50(pretrained: bool = False) -> nn.Sequential:
-    """Return ImageNet's ResNet-50. `pretrained` downloads torchvision's weights as safetensors."""
-    import timm
+def resnet50() -> nn.Sequential:
+    """Return the ImageNet network of the smoothing papers, untrained."""
+    import torchvision
 
-    network = timm.create_model("resnet50.tv_in1k", pretrained=pretrained)
-    return nn.Sequential(Normalise(*IMAGENET_MOMENTS), network)
+    return nn.Sequential(Normalise(*IMAGENET_MOMENTS), torchvision.models.resnet50())

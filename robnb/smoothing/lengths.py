@@ -31,6 +31,7 @@ class LengthLaw:
             else np.log(a / (2 * np.pi)) / 2 - 1 / (12 * a)
         )
         self.support = float(self.quantile(TAIL)), float(self.upper_quantile(TAIL))
+        self.bulk = float(self.quantile(1e-3))  # Shorter lengths are rare.
 
     def length(self, v: ArrayLike) -> np.ndarray:
         return np.exp(self.log_unit + np.asarray(v) / self.eta)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ class Noise:
     """Noise in `d` dimensions with density proportional to r^(-2k) exp(-r^eta / (2 s^eta)).
 
     Here r is the length of the noise, and s is set so that E r^2 = d sigma^2. `sigma` is in the
-    units of the inputs. With `ball_mass` below 1, the noise is conditioned on the ball of that mass.
+    units of the inputs. A `ball_mass` below 1 conditions the noise on the ball of that mass.
     """
 
     d: int
@@ -88,11 +89,19 @@ class Noise:
 def draw(
     n: int, d: int, generator: torch.Generator | None, device: torch.device | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the randomness of `n` draws: normal vectors, 1 / their norms, and uniform quantiles."""
-    device = device or (generator.device if generator is not None else None)
-    vectors = torch.randn(n, d, generator=generator, device=device, dtype=torch.float32)
+    """Return the randomness of `n` draws: normal vectors, 1 / their norms, and quantiles."""
+    device = torch.device(device or (generator.device if generator is not None else "cpu"))
+    if device.type == "cpu":
+        # torch.randn uses one core and a slow generator. Inverting the normal law on SFC64's bits
+        # takes half as long, and has the same 24 bits of resolution.
+        source = np.random.SFC64(torch.randint(2**62, (2,), generator=generator).tolist())
+        bits = np.random.Generator(source).integers(2**64, size=(n * d + 1) // 2, dtype=np.uint64)
+        uniform = torch.from_numpy(bits.view(np.int32)[: n * d]).view(n, d).float()
+        vectors = uniform.mul_((1 - 2**-24) / 2**31).erfinv_()
+    else:
+        vectors = torch.randn(n, d, generator=generator, device=device, dtype=torch.float32)
     quantiles = torch.rand(n, generator=generator, device=device, dtype=torch.float64)
-    # In two dimensions, float32 draws an exact zero once in 2^24 times.
+    # The floor guards against a vector of exact zeros, which two dimensions make possible.
     return vectors, 1 / torch.linalg.vector_norm(vectors, dim=1).clamp_min(1e-12), quantiles
 
 

@@ -1,0 +1,75 @@
+"""Per-input results in the tab-separated format of Cohen et al. (2019)."""
+
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from robnb.runtime import Array, as_numpy
+from robnb.smoothing.certification import ABSTAIN, Certificates
+from robnb.storage import write_text
+
+COLUMNS = ["idx", "label", "predict", "radius", "correct", "time"]
+
+
+def make_log(certificates: Certificates, y: Array, index: Array | None = None) -> pd.DataFrame:
+    """Return a row for each input, with its label `y` and its `index` in the data set."""
+    predict = as_numpy(certificates.prediction)
+    label, idx = as_numpy(y), np.arange(len(predict)) if index is None else as_numpy(index)
+    for name, values in ("y", label), ("index", idx):
+        if values.shape != predict.shape:
+            raise ValueError(f"{name} must have the shape {predict.shape}, not {values.shape}")
+    radius, seconds = as_numpy(certificates.radius), as_numpy(certificates.seconds)
+    table = np.column_stack([idx, label, predict, radius, predict == label, seconds])
+    return _checked(pd.DataFrame(table, columns=COLUMNS), "the log")
+
+
+def write_log(log: pd.DataFrame, path: str | PathLike[str]) -> None:
+    """Write `log` to `path`, replacing it. Radii keep all their digits, so none is rounded up."""
+    write_text(Path(path), log[COLUMNS].to_csv(sep="\t", index=False, lineterminator="\n"))
+
+
+def read_log(path: str | PathLike[str]) -> pd.DataFrame:
+    """Read a log whose `time` is in seconds or H:MM:SS, and return it with `time` in seconds."""
+    try:
+        table = pd.read_csv(path, sep="\t", dtype=str, skip_blank_lines=False)
+    except ValueError as error:
+        raise ValueError(f"{path} is not a tab-separated log in UTF-8: {error}") from error
+    table = table.rename(columns=lambda name: name.strip().lower())
+    if missing := [name for name in COLUMNS if name not in table]:
+        raise ValueError(
+            f"{path} has no column {', '.join(missing)}: its first line must name "
+            f"{', '.join(COLUMNS)}, separated by tabs"
+        )
+    text = table[COLUMNS].apply(lambda column: column.str.strip()).replace("", None)
+    text = text.dropna(how="all").set_axis(text.dropna(how="all").index + 2)  # Line numbers.
+    text["correct"] = text["correct"].str.lower().replace({"true": "1", "false": "0"})
+    log = text.map(_number)
+    clock = pd.to_timedelta(text["time"].where(log["time"].isna()), errors="coerce")
+    log["time"] = log["time"].fillna(clock.dt.total_seconds())
+    return _checked(log, str(path), "line")
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)  # Unlike pandas' own parser, this reads every digit back.
+    except (TypeError, ValueError):
+        return np.nan
+
+
+def _checked(log: pd.DataFrame, source: str, unit: str = "row") -> pd.DataFrame:
+    whole = ["idx", "label", "predict", "correct"]
+    faults = {f"{name} is not a number": log[name].isna() for name in COLUMNS}
+    faults |= {f"{name} is not a whole number": log[name] % 1 != 0 for name in whole}
+    faults |= {
+        "radius is negative": log["radius"] < 0,
+        "label or predict is negative": (log["label"] < 0) | (log["predict"] < ABSTAIN),
+        "idx appears twice": log["idx"].duplicated(),
+        "correct disagrees with label and predict": log["correct"]
+        != log["label"].eq(log["predict"]),
+    }
+    for fault, rows in faults.items():
+        if rows.any():
+            raise ValueError(f"{source}, {unit} {rows.idxmax()}: {fault}")
+    return log.astype(dict.fromkeys(whole, "int64")).reset_index(drop=True)

@@ -1,0 +1,26 @@
+# `robnb build` lays the pages of book/ and the executed notebooks beside this file, and renders them.
+title: robnb
+author: the robnb contributors
+copyright: "2027"
+only_build_toc_files: true
+exclude_patterns: [".*"]
+execute:
+  execute_notebooks: "off" # papermill has run them already.
+parse:
+  myst_enable_extensions: [amsmath, colon_fence, deflist, dollarmath]
+sphinx:
+  recursive_update: true
+  extra_extensions:
+    - sphinx.ext.autodoc
+    - sphinx_exercise
+    - sphinx_proof
+    - sphinx-mathjax-offline
+  config:
+    autodoc_typehints: none
+    default_role: code
+    html_title: "robnb: adversarial robustness, executed"
+    html_theme_options:
+      navbar_persistent: []
+    myst_heading_anchors: 3
+    nb_merge_streams: true
+    nb_render_markdown_format: myst

@@ -1,0 +1,21 @@
+format: jb-book
+root: index
+parts:
+  - caption: Randomized smoothing
+    chapters:
+      - file: smoothing/esg
+      - file: smoothing/dsrs
+      - file: smoothing/sampling
+  - caption: Benchmarks
+    chapters:
+      - file: benchmarks/smoothing
+  - caption: Reference
+    chapters:
+      - file: reference/commands
+      - file: reference/profiles
+      - file: reference/api
+      - file: reference/formats
+      - file: reference/limits
+      - file: reference/notation
+      - file: reference/errata
+      - file: reference/bibliography

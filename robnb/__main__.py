@@ -1,0 +1,3 @@
+from robnb.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The machinery of the book: the only code that knows about Jupyter."""

@@ -1,0 +1,112 @@
+"""Claims, their verdicts, and the result of a run, which is also the format of a record."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from robnb.storage import write_text
+
+MIME = "application/vnd.robnb+json"  # Carries claims and results out of a notebook.
+FORMAT = 1
+UNTESTED = "not tested at this size"
+Range = tuple[float, float]
+
+
+def at_least(low: float) -> Range:
+    return low, math.inf
+
+
+def at_most(high: float) -> Range:
+    return -math.inf, high
+
+
+def inside(value: float | None, limits: Range | None) -> bool:
+    """Say whether `value` is in the closed range. A missing value or NaN is in none."""
+    return value is not None and limits is not None and limits[0] <= value <= limits[1]
+
+
+def describe(limits: Range, form: str) -> str:
+    low, high = (form.format(end) for end in limits)
+    if limits[0] == -math.inf:
+        return f"at most {high}"
+    return f"at least {low}" if limits[1] == math.inf else f"{low} to {high}"
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A sentence with a measured figure.
+
+    The `verdict` says whether the sentence held. `regressed` says whether the figure left the
+    range that was `expected` of this run, which is empty if nothing was. The two are independent.
+    """
+
+    name: str
+    text: str
+    source: str
+    measure: str
+    value: float | None
+    shown: str
+    verdict: str
+    expected: str
+    regressed: bool
+    paper: str = ""
+    recorded: str = ""
+    recorded_verdict: str = ""
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a run of one notebook found, and how it was made. `data` is what its figures need."""
+
+    chapter: str
+    profile: str
+    parameters: dict[str, Any]
+    device: str
+    versions: dict[str, str]
+    claims: list[Claim]
+    data: dict[str, Any] = field(default_factory=dict)
+    commit: str = ""
+    date: str = ""
+    seconds: float = 0.0
+
+    def value(self, name: str) -> float | None:
+        return next((claim.value for claim in self.claims if claim.name == name), None)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Result":
+        fields = dict(fields)
+        if (version := fields.pop("format")) != FORMAT:
+            raise ValueError(f"it has format {version}, and this robnb reads format {FORMAT}")
+        fields["claims"] = [Claim(**claim) for claim in fields["claims"]]
+        return cls(**fields)
+
+
+def read_record(path: Path) -> Result | None:
+    """Return the record at `path`, or `None` if there is none."""
+    if not path.exists():
+        return None
+    try:
+        return Result.from_json(json.loads(path.read_bytes()))
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is not a record that can be read: {error}") from error
+
+
+def write_record(path: Path, result: Result) -> None:
+    """Write a line for each field, claim and item of data, which keeps diffs readable."""
+
+    def dump(value: Any, depth: int) -> str:
+        if depth == 2 or not value or not isinstance(value, list | dict):
+            return json.dumps(value, ensure_ascii=False, allow_nan=False)
+        if isinstance(value, list):
+            ends, lines = "[]", [dump(item, depth + 1) for item in value]
+        else:
+            ends, lines = "{}", [f"{json.dumps(k)}: {dump(v, depth + 1)}" for k, v in value.items()]
+        indent = "\n" + "  " * depth
+        return ends[0] + ",".join(f"{indent}  {line}" for line in lines) + indent + ends[1]
+
+    write_text(path, dump(result.to_json(), 0) + "\n")

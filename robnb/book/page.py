@@ -1,0 +1,99 @@
+"""Put prose, code, tables and verdicts on the page, alike in JupyterLab and in the book."""
+
+import inspect
+import textwrap
+from collections.abc import Iterable, Mapping
+from html import escape
+from typing import Any
+
+import pandas as pd
+from IPython.display import HTML, Markdown, display
+
+from robnb.book.claims import Claim
+
+MARKS = {
+    "reproduced": ("✓", "#009e7330"),
+    "partly reproduced": ("≈", "#e69f0040"),
+    "not reproduced": ("✗", "#d55e0040"),
+}
+
+
+def say(text: str) -> None:
+    """Show Markdown. Prose that quotes a number goes through here, and takes it from the run."""
+    display(Markdown(inspect.cleandoc(text)))
+
+
+def source(*objects: Any) -> None:
+    """Show functions or classes as they stand in the package."""
+    code = "\n\n".join(textwrap.dedent(inspect.getsource(item)) for item in objects)
+    display(Markdown(f"From `{objects[0].__module__}`:\n\n```python\n{code}```"))
+
+
+def table(
+    frame: pd.DataFrame,
+    caption: str,
+    form: str | Mapping[str, str] = "{:.1f}",
+    folded: str | None = None,
+) -> None:
+    """Show a table whose numbers have the format `form`, or one format for each column.
+
+    With `folded`, the table hides behind that title until the reader opens it.
+    """
+    forms = dict.fromkeys(frame.columns, form) if isinstance(form, str) else form
+    cells = frame.astype(object)
+    for name, style in forms.items():
+        cells[name] = [c if isinstance(c, str) else style.format(c) for c in frame[name]]
+    display(HTML(table_html(cells.mask(frame.isna(), ""), caption, folded)))
+
+
+def table_html(frame: pd.DataFrame, caption: str, folded: str | None, text: bool = False) -> str:
+    grid = frame.to_html(border=0, classes="robnb-text" if text else None, index_names=False)
+    note = f"<figcaption>{escape(caption)}</figcaption>" if caption else ""
+    html = f'<figure class="robnb"><div style="overflow-x:auto">{grid}</div>{note}</figure>'
+    return f"<details><summary>{escape(folded)}</summary>{html}</details>" if folded else html
+
+
+def _verdict(shown: str, verdict: str) -> str:
+    mark, colour = MARKS.get(verdict, ("", "#88888820"))
+    style = f"background:{colour};padding:.1em .4em;border-radius:.3em;white-space:nowrap"
+    badge = f'<span style="{style}">{mark} {escape(verdict)}</span>'
+    return f"<b>{escape(shown)}</b><br>{badge}" if shown else badge
+
+
+def _figures(claim: Claim) -> dict[str, str]:
+    alarm = f"<br><b>Regression:</b> expected {escape(claim.expected)}" if claim.regressed else ""
+    return {
+        "Published": escape(claim.paper),
+        "Recorded full run": _verdict(claim.recorded, claim.recorded_verdict),
+        "This run": _verdict(claim.shown, claim.verdict) + alarm,
+    }
+
+
+def claim_html(claim: Claim) -> str:
+    """Return a box with the claim, its test, and its figures side by side."""
+    cells = "".join(
+        f"<div><small>{title}</small><br>{cell}</div>"
+        for title, cell in _figures(claim).items()
+        if cell
+    )
+    return (
+        '<div class="robnb-claim" style="border-left:4px solid #0072b2;background:#0072b210;'
+        f'padding:.7em 1em;margin:.6em 0"><b>{escape(claim.source)}:</b> {escape(claim.text)}<br>'
+        f"<small>{escape(claim.measure)}.</small>"
+        f'<div style="display:flex;flex-wrap:wrap;gap:.5em 2.5em;margin-top:.5em">'
+        f"{cells}</div></div>"
+    )
+
+
+def verdicts_html(claims: Iterable[Claim]) -> str:
+    """Return a table with a row for each claim."""
+    rows = [
+        {"Claim": f"<b>{escape(claim.source)}:</b> {escape(claim.text)}"} | _figures(claim)
+        for claim in claims
+    ]
+    head = "".join(f"<th>{title}</th>" for title in rows[0])
+    body = "".join(f"<tr><td>{'</td><td>'.join(row.values())}</td></tr>" for row in rows)
+    return (
+        '<div class="robnb" style="overflow-x:auto"><table class="robnb-text">'
+        f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
+    )

@@ -1,0 +1,74 @@
+"""Render executed notebooks and the Markdown pages as a Jupyter Book."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import nbformat
+from filelock import FileLock
+
+from robnb.book.claims import MIME, Claim
+from robnb.book.contents import chapters
+from robnb.book.page import verdicts_html
+from robnb.book.runner import Job, emitted
+
+SCOREBOARD = "<!-- scoreboard -->"
+
+
+class RenderError(RuntimeError):
+    """Sphinx failed, or warned."""
+
+
+def jobs(root: Path, profile: str) -> list[Job]:
+    """Return what a book needs: each chapter in `profile`, and each benchmark from its records."""
+    return [Job(chapter, profile, {}, not chapter.is_benchmark) for chapter in chapters(root)]
+
+
+def render(root: Path, executed: Sequence[Job]) -> Path:
+    """Build `_build/html` and return its front page. A failed build leaves the old one alone."""
+    build = root / "_build"
+    build.mkdir(exist_ok=True)
+    with FileLock(build / ".lock"), tempfile.TemporaryDirectory(prefix=".", dir=build) as folder:
+        stage = Path(folder, "book")
+        _lay_out(root, stage, executed)
+        command = "from jupyter_book.cli.main import main; main()"
+        options = ["-W", "-n", "--keep-going", "--all", "-q"]
+        done = subprocess.run(
+            [sys.executable, "-c", command, "build", str(stage), *options],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        if done.returncode:
+            raise RenderError(done.stdout.replace(str(stage), "book").split("Traceback")[0])
+        if (build / "html").exists():
+            (build / "html").replace(Path(folder, "old"))
+        (stage / "_build/html").replace(build / "html")
+    return build / "html/index.html"
+
+
+def _lay_out(root: Path, stage: Path, executed: Sequence[Job]) -> None:
+    skipped = shutil.ignore_patterns("*.py", "*.ipynb", "*.toml", "records", "__pycache__", ".*")
+    shutil.copytree(root / "book", stage, ignore=skipped)
+    for name in "_config.yml", "_toc.yml":
+        shutil.copy(root / name, stage)
+    board = []
+    for job in executed:
+        notebook = nbformat.read(job.path("executed"), 4)
+        if claims := [Claim(**claim) for claim in emitted(notebook, "claim")]:
+            board.append(
+                f"**[{job.chapter.title}]({job.chapter.name})**\n\n{verdicts_html(claims)}\n"
+            )
+        cells = notebook.cells
+        notebook.cells = [
+            c for c in cells if "injected-parameters" not in c.metadata.get("tags", [])
+        ]
+        for cell in notebook.cells:
+            for output in cell.get("outputs", []):
+                output.get("data", {}).pop(MIME, None)
+        nbformat.write(notebook, stage / f"{job.chapter.name}.ipynb")
+    index = stage / "index.md"
+    index.write_text(index.read_text("utf-8").replace(SCOREBOARD, "\n".join(board)), "utf-8")

@@ -1,0 +1,158 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#     notebook_metadata_filter: -jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Smoothing benchmark
+#
+# Certifying has two costs: sampling the network, and turning the votes into a radius. This page
+# times both beside the plain way to do them, in one process and in turns. It is drawn from records,
+# which these commands make:
+#
+# ```bash
+# robnb run benchmarks/smoothing --record                  # on a CPU
+# robnb run benchmarks/smoothing --record --profile full   # on a GPU
+# ```
+#
+# The saving from early stopping is a count of passes and not a timing, so it is measured in
+# [chapter 12](../smoothing/sampling).
+
+# %% tags=["parameters", "remove-cell"]
+profile = "quick"  # Or "full" on a GPU.
+changes = {}
+measure = True  # False only draws the records.
+
+# %% tags=["hide-input"]
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+
+from robnb import models, smoothing
+from robnb.book import notebook, page
+from robnb.book.timing import race
+from robnb.runtime import default_device
+from robnb.smoothing import baselines
+
+run = notebook.start("benchmarks/smoothing", profile, changes)
+p = run.p
+
+# %% [markdown]
+# ## Radii
+#
+# The baseline, `baselines.PlainRadius`, evaluates the same integrals with SciPy's `quad` inside two
+# nested calls of `brentq`. The targets are 600× in batches and 40× singly for Neyman-Pearson (NP),
+# and 200× and 12× for double sampling (DSRS). Radii are always computed on one CPU core.
+
+# %% tags=["hide-input"]
+NOISES = {
+    "ESG, CIFAR-10, η = 4": smoothing.ESG(3072, 0.5, 4),
+    "EGG, MNIST, η = 2": smoothing.EGG(784, 1, 2, 380),
+    "EGG, CIFAR-10, η = 1/4": smoothing.EGG(3072, 0.5, 0.25, 1530),
+    "EGG, CIFAR-10, η = 2": smoothing.EGG(3072, 0.5, 2, 1530),
+    "EGG, ImageNet, η = 8": smoothing.EGG(150_528, 1, 8, 75_260),
+}
+
+
+def time_radii(noise, method):
+    """Time error rates from 0.03% to 30%. For DSRS, the ball has a third of the error rate."""
+    batch, few = (np.geomspace(3e-4, 0.3, count) for count in (p.radii, p.singles))
+    plain = baselines.PlainRadius(noise)
+
+    def ours(e):
+        if method == "NP":
+            return smoothing.np_radius(noise, 1 - e)
+        return smoothing.dsrs_radius(noise, (1 - e, 1), (1 - e / 3, 1 - e / 4), 0.6)
+
+    def theirs(e):
+        if method == "NP":
+            return plain.np_radius(1 - e)
+        return plain.dsrs_radius(1 - e, 1 - e / 3, 1 - e / 4, 0.6)
+
+    np.testing.assert_allclose(ours(few[0]), theirs(few[0]), rtol=1e-5)
+    rivals = {
+        "plain": lambda: [theirs(e) for e in few],
+        "single": lambda: [ours(e) for e in few],
+        "batch": lambda: ours(batch),
+    }
+    seconds = race(rivals, min(p.rounds, 2))
+    plain_ms, single_ms = (1000 * seconds[name] / len(few) for name in ("plain", "single"))
+    batch_ms = 1000 * seconds["batch"] / len(batch)
+    return [plain_ms, single_ms, batch_ms, plain_ms / single_ms, plain_ms / batch_ms]
+
+
+if measure:
+    cases = [(method, name) for method in ("NP", "DSRS") for name in NOISES]
+    run.keep("radii", {f"{m}: {name}": time_radii(NOISES[name], m) for m, name in cases})
+columns = {"Plain (ms)": "{:.0f}", "Singly (ms)": "{:.2f}", "In a batch (ms)": "{:.3f}"}
+columns |= {"Gain singly": "{:.0f}×", "Gain in a batch": "{:,.0f}×"}
+for caption, rows in run.measurements("radii").items():
+    page.table(pd.DataFrame(rows, list(columns)).T, f"Time for each radius. {caption}", columns)
+
+# %% [markdown]
+# ## Sampling
+#
+# The baseline, `baselines.cohen_certify`, is Cohen et al.'s procedure: float32 noise drawn on the
+# device, the network as it is, and votes counted on the host. It gets the fastest of several batch
+# sizes, while `certify` finds its own. Both are timed from end to end after a warm-up, so our times
+# include rewriting the network for half precision in every call. The networks are untrained, with
+# BatchNorm statistics taken from noisy inputs; the weights' values do not affect the work.
+#
+# The target on a GPU is 4× for ResNet-110 and ResNet-50 with `precision="half"`. At the given
+# precision, and on a CPU, the target is never to be slower and the aim is 2×.
+
+# %% tags=["hide-input"]
+SHAPES = {"mlp": (1, 28, 28), "convnet": (1, 28, 28), "resnet50": (3, 224, 224)}
+
+
+def time_sampling(name, n, count):
+    torch.manual_seed(0)
+    shape, device = SHAPES.get(name, (3, 32, 32)), default_device()
+    model, x = getattr(models, name)().to(device), torch.rand(count, *shape, device=device)
+    torch.optim.swa_utils.update_bn([x[0] + 0.5 * torch.randn(32, *shape, device=device)], model)
+    model.eval()
+    noise = smoothing.Gaussian(x[0].numel(), 0.5)
+
+    def cohen(inputs, samples, batch):
+        return [baselines.cohen_certify(model, row, 0.5, samples, 0.001, batch) for row in inputs]
+
+    batches = [b for b in p.cohen_batches if b * noise.d < 2**28]  # Larger ones do not fit.
+    trial = min(n, 2 * max(batches))
+    tried = race({b: partial(cohen, x[:1], trial, b) for b in batches}, min(p.rounds, 2))
+    rivals = {"cohen": partial(cohen, x, n, min(tried, key=tried.get))}
+    for precision in "given", "half":
+        rivals[precision] = partial(smoothing.certify, model, x, noise, n, precision=precision)
+    seconds = race(rivals, p.rounds)
+    rates = [count * (n + 100) / seconds[rival] for rival in rivals]
+    return [count, n, *rates, rates[1] / rates[0], rates[2] / rates[0]]
+
+
+if measure:
+    cases = zip(p.networks, p.samples, p.inputs, strict=True)
+    run.keep("sampling", {name: time_sampling(name, n, count) for name, n, count in cases})
+columns = dict.fromkeys(["Inputs", "n", "Cohen's loop", "Given", "Half"], "{:,.0f}")
+columns |= {"Gain, given": "{:.1f}×", "Gain, half": "{:.1f}×"}
+for caption, rows in run.measurements("sampling").items():
+    page.table(pd.DataFrame(rows, list(columns)).T, f"Noisy samples a second. {caption}", columns)
+
+# %% [markdown]
+# The gains have four sources. Inputs share one drawing of the noise, which matters when the network
+# is cheap. Batches fit the cache on a CPU and fill the card on a GPU. Convolutions get their inputs
+# with the channels last. And in half precision, BatchNorm, sums and ReLUs disappear into the
+# convolutions. At the given precision the network's own arithmetic must stay as it is, which limits
+# the gain on large networks.
+
+# %% tags=["remove-cell"]
+run.finish()

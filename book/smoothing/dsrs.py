@@ -1,0 +1,608 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#     notebook_metadata_filter: -jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # 11. Double sampling and EGG
+#
+# The radius of the last chapter, $\sigma \Phi^{-1}(A)$, has no $d$ in it. That sounds like good
+# news, and it is not. A larger image has more pixels over which to spread the same radius, so the
+# change that we can certify *per pixel* shrinks as $1 / \sqrt d$. This is the **curse of
+# dimensionality** of randomized smoothing. Can we escape it?
+#
+# Li et al. (2022) showed that in principle we can, by asking the classifier a second question. Shu
+# et al. (2024) improved their bound with EGG noise. You will learn
+#
+# - why one probability cannot certify more than a constant number of $\sigma$;
+# - how *double sampling* (DSRS) uses a second probability to rule out the worst classifier;
+# - when that gives a radius of order $\sqrt d$, and how the exponent $\eta$ improves the constant;
+# - why real networks nevertheless prefer the opposite exponent, and how little they gain.
+
+# %% tags=["parameters", "remove-cell"]
+profile = "quick"  # Or "full", or "paper".
+changes = {}  # Your own values for the parameters below, such as {"n": 1000}.
+
+# %% tags=["hide-input"]
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+from matplotlib.patches import Circle
+from scipy import optimize, special, stats
+
+from robnb import smoothing
+from robnb.book import cache, figures, notebook, page, published, setups
+from robnb.smoothing import certification
+
+run = notebook.start("smoothing/dsrs", profile, changes)
+p = run.p
+certify = cache.resumable(smoothing.certify) if p.resume else smoothing.certify
+
+# %% [markdown]
+# ## The curse
+#
+# As before, $f$ is the base classifier, $g$ is the smoothed one, and $A$ is the probability that
+# $f$ gives the predicted class under noise of level $\sigma$. An $\ell_2$ radius $R$ covers every
+# change of at most $R / \sqrt d$ in each pixel. Here is what an excellent vote buys, measured in
+# the 255 grey levels of an ordinary image.
+
+# %%
+sizes = {"MNIST": 784, "CIFAR-10": 3072, "ImageNet": 150_528}
+radius = {name: smoothing.np_radius(smoothing.Gaussian(d, 0.5), 0.999) for name, d in sizes.items()}
+
+# %% tags=["remove-input"]
+table = pd.DataFrame({"Dimension": sizes, "ℓ₂ radius": radius})
+table["Grey levels in each pixel"] = 255 * table["ℓ₂ radius"] / np.sqrt(table["Dimension"])
+page.table(
+    table,
+    "With σ = 0.5 and A = 0.999, the same ℓ₂ radius is worth less and less for each pixel.",
+    dict(zip(table, ["{:,}", "{:.2f}", "{:.1f}"], strict=True)),
+)
+
+# %% [markdown]
+# The analysis is not to blame: a linear classifier attains that radius. But $A$ is one number, and
+# the certificate must cover every classifier that has it. If our network is better than the worst
+# of them, we need a second number to prove so.
+#
+# ## A second question
+#
+# Draw more noise, this time conditioned on the ball $\|z\| \le T$ that holds a share $m$ of it.
+# This is the truncated noise, TESG or TEGG, and we call $m$ the *ball mass*. Let $B$ be the
+# probability of the predicted class under it. The smoothed classifier has not changed. We have only
+# learnt *where* its errors are.
+#
+# The adversary of the last chapter had one budget, $1 - A$, to spend anywhere. Now it must spend
+# $m (1 - B)$ inside the ball and the rest outside. If the network seldom errs on short noise, the
+# adversary loses the ground that it wanted most.
+
+# %%
+plane_noise, a, m = smoothing.Gaussian(d=2, sigma=1), 0.9, 0.8
+one_budget = smoothing.np_radius(plane_noise, a)
+two_budgets = {b: smoothing.dsrs_radius(plane_noise, (a, a), (b, b), m) for b in (0.99, 1.0)}
+
+# %% tags=["hide-input"]
+plane = np.linspace(-5, 5, 601) + 1j * np.linspace(-5, 5, 601)[:, None]
+density = np.exp(-(abs(plane) ** 2) / 2)
+density /= density.sum()
+edge = plane_noise.truncated(m).ball_radius
+in_ball = abs(plane) <= edge
+
+
+def rightmost(region, budget):
+    """The part of a region that a Gaussian adversary takes first: that farthest along the shift."""
+    return region & (np.cumsum((density * region).sum(0)[::-1])[::-1] < budget)
+
+
+cases = {"A alone": (one_budget, rightmost(density > 0, 1 - a))}
+for b, shift in two_budgets.items():
+    inner = m * (1 - b)
+    cases[f"B = {b:g}"] = shift, rightmost(in_ball, inner) | rightmost(~in_ball, 1 - a - inner)
+axes = figures.panels(3, height=2.75, sharey=True)
+for ax, (title, (shift, errs)) in zip(axes, cases.items(), strict=True):
+    ax.contourf(plane.real, plane.imag, errs, [0.5, 2], colors=["#fbe9c6"])
+    ax.add_patch(Circle((0, 0), edge, fill=False, ls="--", color=figures.GREY))
+    ax.plot([0, shift], [0, 0], "o-", color=figures.BLACK)
+    ax.set(title=f"{title}: radius {shift:.2f}σ", xlim=(-3, 4), ylim=(-3, 3), aspect=1)
+    ax.set_xlabel("$z_1 / σ$")
+axes[0].set_ylabel("$z_2 / σ$")
+figures.show(
+    axes[0],
+    """The worst error set (shaded) has mass 0.1 in all three panels. As B rises, it is pushed out
+    of the dashed ball, and the certified shift (black) grows.""",
+)
+
+# %% [markdown]
+# ```{prf:theorem} Double sampling (Li et al., 2022)
+# :label: dsrs-radius
+# Let $L(z) = \log p(z - \delta) - \log p(z)$, where $p$ is the density of the noise. Among all
+# classifiers with given $A$ and $B$, the worst at the shift $\delta$ errs on
+#
+# $$
+# \{\|z\| \le T,\ L > t_{\text{in}}\} \;\cup\; \{\|z\| > T,\ L > t_{\text{out}}\},
+# $$
+#
+# where the two levels spend the two budgets. The certified radius is the first $\|\delta\|$ at
+# which this set has half of the shifted noise's mass.
+# ```
+#
+# ```{prf:proof}
+# :class: dropdown
+# The truncated density is $p / m$ inside the ball and 0 outside. So knowing $A$ and $B$ is the same
+# as knowing the error mass of $p$ inside the ball, $m(1 - B)$, and outside it,
+# $1 - A - m(1 - B)$. The two regions are disjoint and the shifted mass adds over them, so the
+# Neyman-Pearson lemma applies to each region separately.
+# ```
+#
+# Each mass is again an integral of spherical caps. Samples give intervals for $A$ and $B$ rather
+# than values, and the adversary takes the point in them that is nearest to what it would have
+# chosen freely. If that is its free choice itself, the second question has taught us nothing. This
+# gives two cases that we can check. An interval of $[0, 1]$ for $B$ must return the old radius. And
+# a classifier that is right exactly inside the ball has a true radius that a noncentral
+# $\chi^2$ law gives directly.
+
+# %%
+egg = smoothing.EGG(3072, 0.5, eta=2, k=1530)
+lows = np.array([0.6, 0.9, 0.999])
+uninformed = smoothing.dsrs_radius(egg, (lows, 1), (0, 1), 0.5) / smoothing.np_radius(egg, lows)
+
+ball = stats.chi2.ppf(0.8, 784)
+truth = optimize.brentq(lambda rho: stats.ncx2.cdf(ball, 784, rho**2) - 0.5, 0.1, 30)
+found = smoothing.dsrs_radius(smoothing.Gaussian(784, 1), (0.8, 0.8), (1, 1), 0.8)
+
+# %% tags=["remove-input"]
+run.theorem(
+    "reduces-to-np",
+    "If B is unknown, double sampling gives the Neyman-Pearson radius.",
+    measure="Largest relative difference",
+    value=np.abs(uninformed - 1).max(),
+    form="{:.0e}",
+    holds=(0, 1e-5),
+)
+run.theorem(
+    "exact-on-ball",
+    "For a classifier that is right exactly on a ball, the radius is the true one, rounded down.",
+    measure="Relative shortfall",
+    value=1 - found / truth,
+    form="{:.0e}",
+    holds=(0, 1e-5),
+)
+page.say(f"""
+    That second case shows what is at stake. With $A = 0.8$ in 784 dimensions, one probability
+    certifies {special.ndtri(0.8):.2f}σ, and two certify {found:.2f}σ.
+""")
+
+# %% [markdown]
+# In practice the samples are split in half. The first half bounds $A$ and chooses the ball, by a
+# rule that Li et al. fitted. The second half is fresh, so that choice costs no confidence. If the
+# first half saw no error at all, a ball could show nothing new, and both halves bound $A$ together.
+
+# %% tags=["remove-input"]
+page.source(certification.double_sample)
+
+# %% [markdown]
+# ## A radius of order $\sqrt d$
+#
+# Suppose that the classifier is *concentrated*: it is always right inside a ball of radius
+# $T \approx \sigma \sqrt d$, the length of typical Gaussian noise. Then $B = 1$, and we can certify
+# any shift that leaves half of the noise inside that ball. In high dimensions the noise is almost
+# at right angles to the shift, so Pythagoras gives
+#
+# $$
+# \rho^2 \approx T^2 - \operatorname{median}(r)^2, \qquad r = \|z\|.
+# $$
+#
+# Gaussian noise gets little from this, because its median length is itself $\sigma \sqrt d$. We want
+# noise that is *usually* much shorter than its root mean square. EGG is such a noise, when
+# $\nu = d - 2k$ is held fixed as $d$ grows: its median is then a fixed fraction $q$ of
+# $\sigma \sqrt d$.
+#
+# ```{prf:theorem} The square-root bound (Li et al. for η = 2, Shu et al. for other η)
+# :label: sqrt-d-bound
+# Let $d \ge 236$, and let $f$ be right whenever $\|z\|^2 \le 0.99\, \sigma^2 d$. With EGG noise,
+# let $q\, \sigma \sqrt d$ be the length below which a share $0.5 / 0.999$ of the noise lies. Then
+# double sampling certifies a radius of at least $\mu\, \sigma \sqrt d$, where
+#
+# $$
+# \mu = \sqrt{0.99 - 0.96\, q^2} - 0.2\, q
+# $$
+#
+# depends on $\nu$ and $\eta$, but not on $d$.
+# ```
+#
+# ```{prf:proof}
+# :class: dropdown
+# For $d \ge 236$, the cosine between the noise and the shift is at most 0.2 with probability 0.999
+# or more. Independently, the length is at most $q \sigma \sqrt d$ with probability $0.5 / 0.999$.
+# So both hold with probability one half or more. When they do, and the shift is at most
+# $\mu \sigma \sqrt d$,
+#
+# $$
+# \|z + \delta\|^2 \le (q^2 + 0.4\, q \mu + \mu^2)\, \sigma^2 d = 0.99\, \sigma^2 d ,
+# $$
+#
+# and $f$ is right.
+# ```
+#
+# A smaller $\eta$ gives the length a heavier tail. Rare long draws then carry the energy, the
+# median falls, and $\mu$ rises. This is the sense in which EGG improves on the General Gaussian.
+
+# %% tags=["remove-input"]
+page.source(smoothing.sqrt_d_constant)
+
+# %% tags=["hide-input"]
+(ax,) = figures.panels()
+inverse = np.geomspace(0.5, 50, 100)
+shades = mpl.cm.ScalarMappable(mpl.colors.Normalize(1, 30), "cividis")
+for nu in range(1, 31):
+    ax.semilogx(inverse, smoothing.sqrt_d_constant(nu, 1 / inverse), color=shades.to_rgba(nu), lw=1)
+ax.set(
+    xlabel="1 / η (the General Gaussian is at the left edge)", ylabel="constant μ", xlim=(0.5, 50)
+)
+ax.set_xticks([0.5, 1, 2, 5, 10, 20, 50], ["0.5", "1", "2", "5", "10", "20", "50"])
+ax.figure.colorbar(shades, ax=ax, label="ν = d − 2k")
+figures.show(ax, "For every ν from 1 to 30, the constant μ rises as the exponent η falls.")
+
+# %% [markdown]
+# The theorem is cautious, so let us compute the exact radius as well, with $\nu = 8$. We do it
+# twice: once knowing that $B = 1$, and once knowing only what 50,000 error-free samples can prove.
+
+# %%
+dimensions = np.array([784, 3072, 12_288, 49_152, 150_528, 1_000_000])
+almost_one = smoothing.clopper_pearson(50_000, 50_000, 0.00025)
+
+
+def concentrated_radius(d, eta, b_low):
+    """Return the radius, in sigma, for a classifier that is known to be right only in the ball."""
+    noise = smoothing.EGG(d, 1, eta, k=(d - 8) // 2)
+    mass = 1 - noise.law.mass_above(noise.law.locate(np.sqrt(0.99 * d)))
+    return smoothing.dsrs_radius(noise, (mass * b_low, 1), (b_low, 1), mass)
+
+
+ideal, sampled = (
+    {eta: np.array([concentrated_radius(d, eta, b) for d in dimensions]) for eta in (2, 1, 0.5)}
+    for b in (1, almost_one)
+)
+
+# %% tags=["hide-input"]
+left, right = figures.panels(2, sharey=True)
+bounds = {eta: smoothing.sqrt_d_constant(8, eta) * np.sqrt(dimensions) for eta in ideal}
+for eta in ideal:
+    colour = figures.eta_colour(eta)
+    left.loglog(dimensions, ideal[eta], "o-", color=colour, label=f"η = {eta}")
+    left.loglog(dimensions, bounds[eta], ":", color=colour)
+    right.loglog(dimensions, sampled[eta], "o-", color=colour)
+left.set(title="B = 1 is known", xlabel="dimension d", ylabel="certified radius (σ)")
+right.set(title="50,000 samples without an error", xlabel="dimension d")
+left.legend()
+figures.show(
+    left,
+    """With B = 1 the radius grows as √d, above the theorem's dotted bounds, and a smaller η is
+    better. With the B that samples can prove, it does not grow at all.""",
+)
+
+
+def growth(radii):
+    return np.polyfit(np.log(dimensions), np.log(radii), 1)[0]
+
+
+run.theorem(
+    "bound-is-below",
+    "The exact radius is never below the square-root bound.",
+    measure="Smallest ratio of the two",
+    value=min((ideal[eta] / bounds[eta]).min() for eta in ideal),
+    form="{:.2f}",
+    holds=(1, np.inf),
+)
+run.claim(
+    "grows-as-sqrt-d",
+    "For a concentrated classifier, double sampling certifies a radius of order √d.",
+    source="Li et al.",
+    measure="Exponent of d in the exact radius, at η = 2",
+    value=growth(ideal[2]),
+    form="{:.3f}",
+    holds=(0.49, 0.51),
+    paper="0.5",
+)
+run.claim(
+    "egg-improves-bound",
+    "EGG with a smaller exponent improves the constant of that bound.",
+    source="Shu et al.",
+    measure="μ at η = 1/2 over μ at η = 2, for ν = 8",
+    value=bounds[0.5][0] / bounds[2][0],
+    form="{:.2f}×",
+    holds=(1, np.inf),
+    expect=(3.2, 3.3),
+)
+run.claim(
+    "samples-do-not-grow",
+    "With a finite sample, the radius does not grow with d.",
+    source="This book",
+    measure="Exponent of d in the exact radius, at η = 2",
+    value=growth(sampled[2]),
+    form="{:.3f}",
+    holds=(-0.01, 0.01),
+)
+
+# %% [markdown]
+# The right-hand panel is the catch. Samples leave room for an error mass of about one in six
+# thousand inside the ball. Shift the noise by a few $\sigma$, and the adversary can place that tiny
+# mass right under it. The theorem is true, but its assumption is one that no experiment can
+# confirm.
+#
+# ## Recomputing the published rows
+#
+# Before we train anything, we can check our solver against the paper. Li et al. published the
+# intervals for $A$ and $B$ of 1,000 test images, for CIFAR-10 and for ImageNet, at three noise
+# levels. They are the evidence behind the $\eta = 2$ rows of Shu et al.'s Table 3.
+
+
+# %%
+def accuracy_from(intervals):
+    """Return certified accuracy (%) at the table's radii, from one noise level's intervals."""
+    first = intervals.iloc[0]
+    noise = smoothing.EGG(first.d, first.sigma, 2, first.k)
+    pooled = intervals.a_high >= 1 - 1e-8  # Then the second interval is about A as well.
+    mass = np.where(intervals.a_low < 0.5, 0.5, 0.2 - 0.08 * np.log1p(-intervals.a_low))
+    p_a, p_b = (intervals.a_low, intervals.a_high), (intervals.b_low, intervals.b_high)
+    double = smoothing.dsrs_radius(noise, p_a, p_b, mass)
+    radii = np.where(pooled, smoothing.np_radius(noise, intervals.b_low), double)
+    return 100 * (radii[:, None] >= published.RADII).mean(0)
+
+
+intervals = published.dsrs_intervals(p.download)
+if intervals is not None:
+    recomputed = {
+        dataset: np.max([accuracy_from(rows) for _, rows in levels.groupby("sigma")], axis=0)
+        for dataset, levels in intervals.groupby("dataset")
+    }
+    run.keep("recomputed", recomputed)
+
+# %% tags=["remove-input"]
+NAMES = {"cifar10": "CIFAR-10", "imagenet": "ImageNet", "digits": "Digits"}
+for label, result in list(run.both("recomputed").items())[:1]:
+    rows = {}
+    for dataset, row in result.items():
+        rows[NAMES[dataset], "Poster"] = published.poster_row(dataset, "EGG", 2)
+        rows[NAMES[dataset], "Ours"] = row
+    caption = f"{label}: certified accuracy (%) by radius, recomputed from Li et al.'s logs."
+    page.table(pd.DataFrame(rows, published.RADII).T, caption)
+gap = None
+if intervals is None:
+    page.say("The logs are not on this machine. Set the parameter `download` to fetch them.")
+else:
+    gap = max(abs(row - published.poster_row(d, "EGG", 2)).max() for d, row in recomputed.items())
+run.claim(
+    "table-3-from-logs",
+    "The η = 2 rows of Table 3 follow from Li et al.'s sampling logs.",
+    source="Shu et al.",
+    measure="Largest difference over 28 cells",
+    value=gap,
+    form="{:.1f} points",
+    holds=(0, 0.5),
+    expect={} if gap is None else (0, 0.5),
+)
+
+# %% [markdown]
+# ## Tables 2 and 3
+#
+# Now the paper's experiment. For each $\sigma$ we train one network on General Gaussian noise. We
+# certify it by double sampling under four ESG noises (Table 2) and six EGG noises (Table 3). Each
+# cell of a table is the best certified accuracy over the values of $\sigma$.
+
+# %%
+ROWS = [("ESG", eta) for eta in (1, 2, 4, 8)] + [("EGG", eta) for eta in (0.25, 0.5, 1, 2, 4, 8)]
+
+
+def certified_rows(setup):
+    """Return each row's certified accuracy (%) at the tables' radii."""
+    x, y = setup.test_set(p.images)
+    curves = {row: [] for row in ROWS}
+    for sigma in p.sigmas:
+        model = setup.trained_under(smoothing.EGG(setup.d, sigma, 2, setup.k), p.seed)
+        for family, eta in ROWS:
+            noise = smoothing.EGG(setup.d, sigma, eta, setup.k if family == "EGG" else 0)
+            result = certify(model, x, noise, p.n, p.alpha, "dsrs", p.seed, precision=p.precision)
+            log = smoothing.make_log(result, y)
+            curves[family, eta].append(smoothing.certified_accuracy(log, published.RADII))
+    return [100 * smoothing.best_of(curves[row]).accuracy for row in ROWS]
+
+
+chosen = [setups.setup(name, p.effort) for name in p.setups]
+ours = {setup.title: certified_rows(setup) for setup in chosen}
+
+# %% tags=["hide-input"]
+run.keep("tables", {"count": p.images, "rows": ours})
+tables = {}
+for label, result in run.both("tables").items():
+    for title, rows in result["rows"].items():
+        tables[f"{label}: {title}"] = np.array(rows), result["count"]
+for dataset in "cifar10", "imagenet":
+    rows = [published.poster_row(dataset, *row) for row in ROWS]
+    tables[f"Shu et al.: {NAMES[dataset]}"] = np.array(rows), 1000
+
+axes = figures.panels(2, rows=(len(tables) + 1) // 2, height=5.6, sharex=True)
+for ax, (title, (rows, count)) in zip(axes, tables.items(), strict=False):
+    gaussian = smoothing.Curve(published.RADII, rows[1] / 100, count)
+    figures.curve(ax, gaussian, color=figures.BLACK, ls="--", label="Gaussian")
+    for (_, eta), row in zip(ROWS[4:], rows[4:], strict=True):
+        ax.plot(
+            published.RADII, row, color=figures.eta_colour(eta), lw=1.3, label=f"EGG, η = {eta}"
+        )
+    ax.set(title=title, ylim=(0, 100 if rows.max() > 65 else 65))
+for ax in axes[len(tables) :]:
+    ax.remove()
+axes[0].legend()
+figures.show(
+    axes[0],
+    """Table 3 as curves. EGG certifies more as η rises, and approaches the Gaussian of Table 2
+    (dashed, with a 95% interval) from below.""",
+)
+
+# %% tags=["remove-input"]
+labels = [f"{family}, η = {eta}" for family, eta in ROWS]
+for title, (rows, count) in tables.items():
+    page.table(
+        pd.DataFrame(rows, labels, published.RADII),
+        f"""Certified accuracy (%) by radius, on {count} inputs. The standard error of a cell is
+        {50 / np.sqrt(count):.1f} points at most. ESG with η = 2 is the Gaussian.""",
+        folded=None if title.startswith("Recorded") else f"Tables 2 and 3. {title}",
+    )
+
+# %% tags=["remove-input"]
+rows = np.array(ours[chosen[0].title])
+esg_rows, egg_rows = rows[:4], rows[4:]
+run.claim(
+    "table-2-ties",
+    "Under double sampling too, ESG certifies the same for every exponent.",
+    source="Shu et al.",
+    measure="Largest difference from the Gaussian row",
+    value=np.abs(esg_rows - esg_rows[1]).max(),
+    form="{:.1f} points",
+    holds=(0, 1),
+    partly=(1, 2.5),
+    paper="0.3 on CIFAR-10",
+    expect={"quick": (0, 2.5), "full": (0, 1.2)},
+)
+run.claim(
+    "table-3-rises",
+    "EGG certifies more with each doubling of the exponent, from 1/4 to 8.",
+    source="Shu et al.",
+    measure="Smallest gain from one row to the next, averaged over the radii",
+    value=np.diff(egg_rows.mean(1)).min(),
+    form="{:+.2f} points",
+    holds=(0, np.inf),
+    paper="+0.24 on CIFAR-10",
+    expect={"quick": (0, 3), "full": (-0.1, 1)},
+)
+run.claim(
+    "table-3-gain",
+    "EGG with η = 8 improves markedly on the General Gaussian.",
+    source="Shu et al.",
+    measure="Largest gain at any radius",
+    value=(egg_rows[5] - egg_rows[3]).max(),
+    form="{:+.1f} points",
+    holds=(1, np.inf),
+    partly=(0, 1),
+    paper="+1.6 on CIFAR-10",
+    expect={"quick": (3, 20), "full": (0.5, 5)},
+)
+on_imagenet = [np.array(ours[setup.title]) for setup in chosen if setup.dataset == "imagenet"]
+run.claim(
+    "imagenet-gain",
+    "On ImageNet, that gain reaches 6.4 points.",
+    source="Shu et al.",
+    measure="Largest gain at any radius",
+    value=max(((table[9] - table[7]).max() for table in on_imagenet), default=None),
+    form="{:+.1f} points",
+    holds=(5, np.inf),
+    partly=(1, 5),
+    paper="+6.4, at radius 3.25",
+    expect={},
+)
+run.claim(
+    "gaussian-stays-ahead",
+    "The best EGG row does not beat the Gaussian row.",
+    source="This book",
+    measure="EGG at η = 8 minus the Gaussian, averaged over the radii",
+    value=(egg_rows[5] - esg_rows[1]).mean(),
+    form="{:+.2f} points",
+    holds=(-np.inf, 0),
+    paper="-0.33 on CIFAR-10",
+    expect={"quick": (-4, 0), "full": (-1.5, 0.3)},
+)
+
+# %% [markdown]
+# ## Where it breaks
+#
+# Theory and experiment point in opposite directions. The bound improves as $\eta$ *falls*, and the
+# tables improve as $\eta$ *rises*. There is no contradiction, because they concern different
+# classifiers. A concentrated classifier never errs inside the ball, so all that matters is to keep
+# the median draw short. A real network does err there, so its radius stays close to the
+# Neyman-Pearson one, and that is largest for noise on a thin shell.
+
+# %% tags=["hide-input"]
+left, right = figures.panels(2, height=2.8)
+exponents = 2 ** np.linspace(-2, 3, 11)
+real = [smoothing.EGG(3072, 1, eta, 1532) for eta in exponents]
+left.semilogx(exponents, [concentrated_radius(3072, eta, 1) for eta in exponents], "o-")
+right.semilogx(
+    exponents, [smoothing.dsrs_radius(n, (0.99, 1), (0.998, 1), 0.57) for n in real], "o-"
+)
+right.axhline(special.ndtri(0.99), color=figures.BLACK, ls="--", label="Gaussian, from A alone")
+right.legend(loc="lower right")
+for ax, title in (left, "Concentrated: B = 1"), (right, "Realistic: A = 0.99, B = 0.998"):
+    ax.set(title=title, xlabel="exponent η", ylabel="certified radius (σ)")
+    ax.set_xticks(exponents[::2], ["1/4", "1/2", "1", "2", "4", "8"])
+    ax.minorticks_off()
+figures.show(left, "For EGG with d = 3072 and ν = 8, the best exponent depends on the classifier.")
+
+# %% [markdown]
+# A large $\eta$ narrows EGG's range of lengths, and so makes it more like the Gaussian. That is the
+# honest reading of Table 3: EGG improves on the General Gaussian by moving back towards the noise
+# that we started with. In the poster's own tables, no cell of the $\eta = 8$ EGG rows is above the
+# Gaussian row.
+#
+# There is also a price. Half of the samples and most of $\alpha$ go to the second question, so
+# double sampling can certify *less* than spending everything on the first. The next chapter asks
+# whether the samples can be spent better. The [errata](../reference/errata.md) list the defects in
+# the authors' code that touch these tables.
+#
+# ## What held
+
+# %% tags=["remove-input"]
+run.finish()
+
+# %% [markdown]
+# The `full` profile uses the paper's 1,000 CIFAR-10 test images, with a smaller network and a fifth
+# of the samples. The `paper` profile follows the published protocol: ResNet-110 and ResNet-50,
+# trained as Li et al. trained them, and 50,000 + 50,000 samples. It makes up to three billion
+# forward passes for each data set, which is a day for CIFAR-10 and a week for ImageNet on one GPU,
+# after training. It needs your own copy of ImageNet, and resumes from each finished network and
+# batch of certificates.
+#
+# ## Exercises
+#
+# ```{exercise}
+# :label: useless-second-question
+# Take Gaussian noise in 3,072 dimensions, $A = 0.99$ and $m = 0.5$. Which value of $B$ gives the
+# smallest radius? Why do values on *both* sides of it help?
+# ```
+#
+# ```{solution} useless-second-question
+# :class: dropdown
+# The half-space cuts every sphere of the thin shell in almost the same proportion, so the free
+# adversary has $B \approx A$. Any other $B$ forces it to move errors from where it wants them.
+# ```
+
+# %% tags=["hide-cell"]
+for b in 0.981, 0.985, 0.99, 0.995, 0.999:
+    value = smoothing.dsrs_radius(smoothing.Gaussian(3072, 1), (0.99, 0.99), (b, b), 0.5)
+    print(f"B = {b}: {value:.3f} sigma")
+
+# %% [markdown]
+# ```{exercise}
+# :label: more-samples
+# Perhaps 50,000 samples were just too few to show the $\sqrt d$ growth. How does the radius of the
+# concentrated classifier respond to a million, a billion and a trillion error-free samples?
+# ```
+#
+# ```{solution} more-samples
+# :class: dropdown
+# It creeps up like $\sqrt{\log n}$. To reach order $\sqrt d$ would take a number of samples that is
+# exponential in $d$.
+# ```
+
+# %% tags=["hide-cell"]
+for count in 10**6, 10**9, 10**12:
+    print(f"n = {count:.0e}: {concentrated_radius(150_528, 2, 0.00025 ** (1 / count)):.2f} sigma")
+print(f"B = 1: {concentrated_radius(150_528, 2, 1):.0f} sigma")

@@ -1,0 +1,480 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#     notebook_metadata_filter: -jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # 12. Spending samples better
+#
+# A smoothing certificate costs 100,000 forward passes, and most of them tell us what we already
+# knew. This chapter goes **beyond Shu et al.'s paper**, with two ways to get more from each pass.
+# Neither changes the smoothed classifier, and neither weakens the guarantee. You will learn
+#
+# - why it is wrong to watch a confidence interval and stop when it looks good;
+# - how a betting argument lets us stop whenever we like, and saves most of the passes;
+# - how sampling from the *wrong* noise on purpose can certify a larger radius;
+# - how to test that a statistical certificate really keeps its error rate.
+
+# %% tags=["parameters", "remove-cell"]
+profile = "quick"  # Or "full", or "paper".
+changes = {}  # Your own values for the parameters below, such as {"n": 1000}.
+
+# %% tags=["hide-input"]
+import numpy as np
+import pandas as pd
+import torch
+from scipy import special
+
+from robnb import data, smoothing
+from robnb.book import cache, figures, notebook, page, setups
+from robnb.smoothing import sequential
+
+run = notebook.start("smoothing/sampling", profile, changes)
+p = run.p
+setup = setups.setup(p.setup, p.effort)
+certify = cache.resumable(smoothing.certify) if p.resume else smoothing.certify
+rng = np.random.default_rng(p.seed)
+
+# %% [markdown]
+# ## A cheaper question
+#
+# Often we do not need the largest radius. We have a threat in mind, and ask only: *is this
+# prediction safe at radius $R$?* The radius rises with $A$, the probability of the predicted class
+# under noise. So $R$ corresponds to a threshold $A^*$, which is $\Phi(R / \sigma)$ for Gaussian
+# noise, and the question becomes whether a coin's bias is above $A^*$.
+
+# %%
+gaussian = smoothing.Gaussian(setup.d, p.sigma)
+reaches = np.array([0.5, 1.0, 1.5, 2.0])  # Radii, in units of sigma.
+thresholds = np.array([smoothing.required_probability(gaussian, r * p.sigma) for r in reaches])
+
+# %% tags=["remove-input"]
+round_trip = smoothing.np_radius(gaussian, special.ndtr(reaches)) / (reaches * p.sigma)
+run.theorem(
+    "threshold-inverts-radius",
+    "The threshold for a radius R is Φ(R/σ), and its radius is R.",
+    measure="Largest difference in either direction",
+    value=max(np.abs(thresholds - special.ndtr(reaches)).max(), np.abs(round_trip - 1).max()),
+    form="{:.0e}",
+    holds=(0, 1e-8),
+)
+
+# %% [markdown]
+# If the threshold is 0.84 and the first hundred votes all agree, another 99,900 seem wasteful. It
+# is tempting to recompute the confidence bound as votes arrive, and stop once it passes $A^*$. But
+# each look is another chance to be unlucky. A bound that fails once in a thousand times when we
+# look once fails far more often when we look until it does.
+#
+# ## Stopping by betting
+#
+# Imagine a gambler who doubts that the bias is $A^*$, and who bets on each vote at odds that would
+# be fair if it were. She starts with one coin, and divides it among all other biases $b$ according
+# to Jeffreys' prior, $\mathrm{Beta}(1/2, 1/2)$. After $h$ votes for the class out of $n$, she has
+#
+# $$
+# W_n = \frac{\mathbb E_b\big[b^h (1 - b)^{n - h}\big]}{(A^*)^h (1 - A^*)^{n - h}}
+#     = \frac{\mathrm B(h + \frac12,\ n - h + \frac12)}
+#            {\mathrm B(\frac12, \frac12)\, (A^*)^h (1 - A^*)^{n - h}},
+# $$
+#
+# where $\mathrm B$ is the beta function. Nobody gets rich at fair odds, so great wealth is evidence
+# that the odds are wrong. Voráček (NeurIPS 2024) brought such *confidence sequences* to smoothing.
+#
+# ```{prf:theorem} Stopping at any time
+# :label: anytime-valid
+# Fix the class and the noise, and then draw votes. Answer yes at the first $n$ for which
+# $W_n \ge 1 / \alpha$ and $h / n > A^*$. If $A \le A^*$, the probability of ever answering yes is at
+# most $\alpha$.
+# ```
+#
+# ```{prf:proof}
+# :class: dropdown
+# First let $A = A^*$. For each $b$, a vote multiplies the ratio by $b / A^*$ or by
+# $(1 - b) / (1 - A^*)$, and the expected factor is 1. So $W_n$, an average of such ratios, is a
+# non-negative martingale that starts at 1. Stop it when it first reaches $1 / \alpha$. The stopped
+# process still has mean 1, so by Markov's inequality it gets there with probability at most
+# $\alpha$. This is Ville's inequality.
+#
+# Now let $A < A^*$. As a function of the threshold, the denominator of $W_n$ falls on either side
+# of $h / n$. So if $h / n > A^* > A$, the wealth at threshold $A$ is larger still than the wealth at
+# $A^*$. A yes therefore means that the martingale for the true $A$ has reached $1 / \alpha$, which
+# again has probability at most $\alpha$.
+# ```
+
+# %% tags=["hide-input"]
+(ax,) = figures.panels()
+counts = np.arange(1, 20_001)
+for bias in 0.99, 0.9, 0.86, 0.84:
+    wealth = sequential.log_wealth(np.cumsum(rng.random(len(counts)) < bias), counts, 0.84)
+    stop = np.argmax(np.append(wealth[:-1] >= np.log(1000), True)) + 1
+    ax.loglog(counts[:stop], np.exp(wealth[:stop]), lw=1.2, label=f"A = {bias}")
+ax.axhline(1000, color=figures.BLACK, ls="--", lw=1)
+ax.annotate("stop at 1 / α", (1, 1500))
+ax.set(xlabel="votes drawn", ylabel="wealth W", ylim=(1e-3, 1e4))
+ax.legend(loc="lower left")
+figures.show(
+    ax,
+    """Four coins tested against the threshold 0.84. The further a coin is above it, the sooner the
+    gambler gets rich. At the threshold itself, her wealth drifts down.""",
+)
+
+# %% [markdown]
+# The same wealth also tells us when to give up, because it grows just as well when the bias is
+# *below* the threshold. A no means only that this certificate fails. It is not an attack.
+
+# %% tags=["remove-input"]
+page.source(sequential.log_wealth, sequential.sequential_test)
+
+# %% [markdown]
+# A proof about error rates deserves a test of error rates. The hardest coin is one whose bias is
+# exactly the threshold, so every yes is an error. We toss many such coins through the function
+# above, and through the tempting procedure with a similar number of looks.
+
+# %%
+coins, bias = 200_000, 0.84
+said_yes, _ = sequential.sequential_test(
+    lambda rows, tosses: rng.binomial(tosses, bias, len(rows)), coins, bias, 100_000, alpha=0.001
+)
+
+looks = np.geomspace(16, 100_000, 38).astype(int)
+heads = rng.binomial(np.diff(looks, prepend=0), bias, (coins, len(looks))).cumsum(1)
+enough = [np.argmax(smoothing.clopper_pearson(np.arange(n + 1), n, 0.001) > bias) for n in looks]
+peeked = ((heads >= enough) & (np.array(enough) > 0)).any(1)
+
+# %% tags=["remove-input"]
+run.theorem(
+    "stopping-keeps-alpha",
+    "Early stopping keeps its error rate.",
+    measure=f"Share of {coins:,} borderline coins that get a yes, at α = 0.1%",
+    value=said_yes.mean(),
+    form="{:.3%}",
+    holds=(0, 0.001),
+)
+page.say(f"""
+    Looking at the Clopper-Pearson bound {len(looks)} times erred on {peeked.mean():.2%} of the coins,
+    which is {peeked.mean() / 0.001:.0f} times the rate that it promised.
+""")
+
+# %% [markdown]
+# ### The saving on a real network
+#
+# We certify the same inputs twice: with a fixed sample, and with early stopping under the same cap.
+# The passes include the hundred that choose the class.
+
+# %%
+x, y = setup.test_set(p.images)
+model = setup.trained_under(gaussian, p.seed)
+options = {"alpha": p.alpha, "seed": p.seed, "precision": p.precision}
+
+fixed = smoothing.make_log(certify(model, x, gaussian, p.cap, **options), y)
+early = [smoothing.certify_at(model, x, gaussian, r * p.sigma, p.cap, **options) for r in reaches]
+
+# %% tags=["hide-input"]
+stopping = {
+    "Radius": reaches * p.sigma,
+    "Certified, fixed": smoothing.certified_accuracy(fixed, reaches * p.sigma).accuracy,
+    "Certified, early": [(answer.prediction == y).double().mean().item() for answer in early],
+    "Median passes": [answer.passes.median().item() for answer in early],
+    "Mean passes": [answer.passes.double().mean().item() for answer in early],
+}
+stopping["Saving"] = (p.cap + 100) / np.array(stopping["Mean passes"])
+costs = {"radius": fixed.radius / p.sigma, "passes": early[1].passes}
+run.keep("stopping", {"title": setup.title, "table": stopping, **costs})
+
+shown = run.both("stopping")
+axes = figures.panels(len(shown), height=2.8, sharey=True)
+for ax, (label, result) in zip(axes, shown.items(), strict=True):
+    ax.semilogy(result["radius"], result["passes"], ".", color=figures.COLOURS["early stopping"])
+    ax.axvline(1, color=figures.BLACK, ls="--", lw=1)
+    ax.set(title=f"{label}: {result['title']}", xlabel="radius from the fixed sample (σ)")
+axes[0].set_ylabel("passes to decide radius 1σ")
+figures.show(
+    axes[0], "Each dot is an input. Only those very near the radius in question are costly."
+)
+forms = dict(
+    zip(stopping, ["{:g}", "{:.1%}", "{:.1%}", "{:,.0f}", "{:,.0f}", "{:.0f}×"], strict=True)
+)
+for label, result in shown.items():
+    table = pd.DataFrame(result["table"], [f"{reach:g}σ" for reach in reaches])
+    page.table(table, f"{label}: {result['title']}, {len(result['passes'])} inputs.", forms)
+
+# %% tags=["remove-input"]
+run.claim(
+    "stopping-saves",
+    "Early stopping needs a twentieth of the forward passes, or fewer.",
+    source="This book",
+    measure="Passes of the fixed test over those of early stopping, over all four radii",
+    value=(p.cap + 100) / np.mean(stopping["Mean passes"]),
+    form="{:.0f}×",
+    holds=(20, np.inf),
+    partly=(10, 20),
+    expect={"quick": (20, 200), "full": (15, 100)},
+)
+run.claim(
+    "stopping-costs-little",
+    "It gives up at most a point of certified accuracy.",
+    source="This book",
+    measure="Mean loss over the four radii",
+    value=100 * np.mean(stopping["Certified, fixed"] - stopping["Certified, early"]),
+    form="{:.1f} points",
+    holds=(-np.inf, 1),
+    partly=(1, 2),
+    expect=(-0.5, 1.5),
+)
+
+# %% [markdown]
+# ## Tilted sampling
+#
+# Double sampling paid for its second question with half of its samples. Can one sample do the work
+# of both? Look again at the Neyman-Pearson argument. It compares the distribution that we *sampled*
+# with the shifted noise, and it never needs the first to be the smoothing noise itself.
+#
+# So let us sample shorter noise. Recall that a length $r$ corresponds to a Gamma variable
+# $u \propto r^\eta$. The *tilted* noise $q$ multiplies $u$ by a constant $\theta < 1$. If the network
+# errs mostly on long noise, it will err much less under $q$. A small budget under $q$ then keeps the
+# adversary away from short noise, just as the ball did.
+#
+# ```{prf:theorem} The tilted radius
+# :label: tilted-radius
+# Let $p$ and $q$ be densities that do not increase with length, and suppose that $f$ errs with
+# probability at most $e$ under $q$. If for some $\rho$, some $\delta$ of that length and some $t$
+#
+# $$
+# e^t\, e + \int \big(p(z - \delta) - e^t q(z)\big)_+ \, dz < \frac12,
+# $$
+#
+# then the classifier that is smoothed with $p$ keeps its prediction within the radius $\rho$.
+# ```
+#
+# ```{prf:proof}
+# :class: dropdown
+# For any error set $E$ with $q(E) \le e$, the shifted mass is
+# $e^t q(E) + \int_E (p_\delta - e^t q)$, which is at most the left side. By symmetry, this covers
+# every shift of length $\rho$.
+#
+# It remains to show that a shorter shift $\delta'$, in the same direction, is no worse. Reflect
+# space in the plane halfway between $\delta'$ and $\delta$. This exchanges $p_{\delta'}$ and
+# $p_\delta$, and it takes each point on the origin's side to a point that is no nearer the origin.
+# Wherever $E$ holds a point on the origin's side but not its mirror image, move it to the image.
+# The new set $E'$ has $q(E') \le q(E)$, because $q$ does not increase with length. And
+# $p_\delta(E') \ge p_{\delta'}(E)$, pair of points by pair of points. So the error at $\delta'$ is
+# below one half too.
+# ```
+#
+# The worst set is where $\log p(z - \delta) - \log q(z) > t$. It still meets every sphere in a cap,
+# so the solver of chapter 10 applies with one changed line. We must fix $\theta$ before we draw the
+# samples that we count.
+#
+# To test the error rate we need a hard case, and the theorem tells us what the hardest is. We build
+# that worst classifier by brute force in ten dimensions, with its level set so that its true radius
+# is exactly 1. Then we certify it many times at a generous $\alpha$, and count the certificates
+# that claim more than 1.
+
+
+# %%
+class Worst(torch.nn.Module):
+    """Errs where the shifted density most exceeds the tilted one, for EGG(10, 1, 2, k=2)."""
+
+    def __init__(self, noise, theta):
+        super().__init__()
+        self.theta, self.shift = theta, torch.eye(10)[0]
+        draws = noise.sample(2_000_000, torch.Generator().manual_seed(p.seed))
+        self.level = self.log_ratio(draws + self.shift).median()
+
+    def log_ratio(self, z):
+        there, here = (z - self.shift).square().sum(1), z.square().sum(1)
+        return 0.3 * (here / self.theta - there) + 2 * (here / there).log()
+
+    def forward(self, z):
+        return torch.stack([self.level.expand(len(z)), self.log_ratio(z)], 1)
+
+
+small, trials = smoothing.EGG(10, 1, 2, k=2), 500
+worst, origin = Worst(small, 0.7), torch.zeros(1, 10)
+claimed = torch.cat([
+    smoothing.certify(worst, origin, small, 2000, 0.1, "tilted", seed, theta=0.7).radius
+    for seed in range(p.seed * trials, (p.seed + 1) * trials)
+])  # fmt: skip
+
+# %% tags=["remove-input"]
+run.claim(
+    "tilting-keeps-alpha",
+    "Tilted sampling keeps its error rate, even against the worst classifier.",
+    source="This book",
+    measure=f"Share of {trials} certificates above the true radius, at α = 10% ± 3 standard errors",
+    value=(claimed > 1).double().mean(),
+    form="{:.1%}",
+    holds=(0, 0.14),
+    expect=(0.045, 0.14),
+)
+page.say(f"""
+    The median certificate was {claimed.median():.2f}, against a true radius of 1. The rate is near
+    α and not far below it, so the method is tight as well as sound.
+""")
+
+# %% [markdown]
+# ### The gain on a real network
+#
+# Tilting needs lengths to vary, so we use the General Gaussian, as double sampling does. We choose
+# $\theta$ on a pilot set of other inputs, with other noise. Then all three methods get the same
+# inputs and the same number of samples.
+
+# %%
+general = smoothing.EGG(setup.d, p.sigma, 2, setup.k)
+model = setup.trained_under(general, p.seed)
+
+
+def evaluate(x, y, method, seed, theta=None):
+    result = certify(
+        model, x, general, p.n, p.alpha, method, seed, theta=theta, precision=p.precision
+    )
+    return smoothing.make_log(result, y)
+
+
+spacing = setup.test_images // p.images  # The pilot inputs lie halfway between the test inputs.
+others = [part[spacing // 2 :: spacing][: p.pilot] for part in data.load(setup.dataset, "test")]
+pilot = {t: smoothing.mean_radius(evaluate(*others, "tilted", p.seed + 1, t))[0] for t in p.thetas}
+theta = max(pilot, key=pilot.get)
+
+logs = {method: evaluate(x, y, method, p.seed) for method in ("np", "dsrs")}
+logs["tilted"] = evaluate(x, y, "tilted", p.seed, theta)
+
+# %% tags=["hide-input"]
+NAMES = {"np": "Neyman-Pearson", "dsrs": "Double sampling", "tilted": "Tilted sampling"}
+earned = {method: log.radius * log.correct / p.sigma for method, log in logs.items()}
+means = {
+    method: [*smoothing.mean_radius(log), *smoothing.mean_radius(log, logs["np"])]
+    for method, log in logs.items()
+}
+rounded = {method: radii.round(3) for method, radii in earned.items()}
+run.keep("tilting", dict(title=setup.title, theta=theta, pilot=pilot, means=means, radii=rounded))
+
+shown = run.both("tilting")
+axes = figures.panels(len(shown), sharey=True)
+columns = {}
+for ax, (label, result) in zip(axes, shown.items(), strict=True):
+    radii = pd.DataFrame(result["radii"]).query("np > 0")
+    for method in "dsrs", "tilted":
+        style = {"color": figures.COLOURS[method], "label": NAMES[method], "alpha": 0.6}
+        ax.plot(radii["np"], radii[method] - radii["np"], ".", **style)
+    ax.axhline(0, color=figures.BLACK, lw=1)
+    ax.set(title=f"{label}: {result['title']}", xlabel="Neyman-Pearson radius (σ)")
+    rows, group = result["means"].items(), f"{label}, θ = {result['theta']:g}"
+    columns[group, "Mean radius"] = {NAMES[k]: f"{m[0]:.3f} ± {m[1]:.3f}" for k, m in rows}
+    columns[group, "Gain"] = {NAMES[k]: f"{m[2]:+.4f} ± {m[3]:.4f}" for k, m in rows if m[3]}
+axes[0].set_ylabel("gain in radius (σ)")
+axes[0].legend()
+figures.show(
+    axes[0],
+    """Each dot is an input. Both methods gain where there are errors to locate, and lose at the far
+    right, where the vote was already unanimous.""",
+)
+page.table(
+    pd.DataFrame(columns, index=list(NAMES.values())),
+    "Mean radius and gain over Neyman-Pearson on the same inputs, with standard errors.",
+)
+
+# %% tags=["remove-input"]
+for rival, ranges in {
+    "np": {"quick": (0, 0.08), "full": (0, 0.1)},
+    "dsrs": {"quick": (0, 0.05), "full": (-0.01, 0.06)},
+}.items():
+    run.claim(
+        f"tilting-beats-{rival}",
+        f"With the General Gaussian, tilting certifies more than {NAMES[rival].replace('D', 'd')}.",
+        source="This book",
+        measure="Change in the mean radius",
+        value=means["tilted"][0] / means[rival][0] - 1 if means[rival][0] else None,
+        form="{:+.1%}",
+        holds=(0, np.inf),
+        expect=ranges,
+    )
+
+# %% [markdown]
+# ## Where it breaks
+#
+# Early stopping is slow for an input whose $A$ is close to the threshold, and the cost grows as the
+# inverse square of the gap. Such inputs run into the cap, where the fixed test is slightly stronger,
+# because it pays nothing for the right to stop. Large radii are worse again: the threshold is then
+# so near 1 that even a perfect input needs thousands of votes.
+#
+# Tilting is a bet that errors are rare on short noise. If they are not, we have sampled the wrong
+# distribution for nothing. With Gaussian noise in high dimensions, even a slight tilt moves $q$ onto
+# a different thin shell, which says nothing about $p$.
+
+# %%
+tilts = [1, 0.99, 0.95, 0.9, 0.8]
+unchanged_vote = {
+    "Gaussian": [smoothing.tilted_radius(gaussian, 0.99, t) / p.sigma for t in tilts],
+    "General Gaussian": [smoothing.tilted_radius(general, 0.99, t) / p.sigma for t in tilts],
+}
+
+# %% tags=["remove-input"]
+page.table(
+    pd.DataFrame(unchanged_vote, [f"θ = {t}" for t in tilts]).T,
+    f"The radius in σ, for d = {setup.d}, if the probability stays at 0.99 however we tilt.",
+    "{:.2f}",
+)
+
+# %% [markdown]
+# So tilting makes the most of a noise with varied lengths. It does not show that such a noise is
+# better than the Gaussian in the first place.
+#
+# ## What held
+
+# %% tags=["remove-input"]
+run.finish()
+
+# %% [markdown]
+# The `paper` profile repeats the experiments with ResNet-110 on 1,000 images. It trains two networks
+# and makes half a billion forward passes, which is several hours on one GPU, and it resumes.
+#
+# ## Exercises
+#
+# ```{exercise}
+# :label: fastest-yes
+# What is the smallest number of votes after which early stopping can say yes, at radii of $\sigma$,
+# $2\sigma$ and $3\sigma$? Compare a fixed test that knew the right $n$ in advance.
+# ```
+#
+# ```{solution} fastest-yes
+# :class: dropdown
+# Take every vote to agree, and find the first $n$ at which each test passes. The right to stop costs
+# less than a factor of two.
+# ```
+
+# %% tags=["hide-cell"]
+counts = np.arange(1, 20_000)
+for reach in 1, 2, 3:
+    threshold = special.ndtr(reach)
+    betting = counts[np.argmax(sequential.log_wealth(counts, counts, threshold) >= np.log(1000))]
+    print(
+        f"{reach} sigma: {betting} votes, against {np.ceil(np.log(0.001) / np.log(threshold)):.0f}"
+    )
+
+# %% [markdown]
+# ```{exercise}
+# :label: break-even
+# With the General Gaussian, a network errs on 1% of the noise. How far must its error rate fall
+# under the tilt $\theta = 0.8$ for tilting to break even?
+# ```
+#
+# ```{solution} break-even
+# :class: dropdown
+# Find the error rate at which the tilted radius equals the plain one.
+# ```
+
+# %% tags=["hide-cell"]
+errors = np.geomspace(0.01, 0.0001, 200)
+wins = smoothing.tilted_radius(general, 1 - errors, 0.8) >= smoothing.np_radius(general, 0.99)
+print(f"It must fall to {errors[wins.argmax()]:.2%}.")

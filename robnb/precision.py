@@ -37,11 +37,16 @@ def half_precision(model: nn.Module, shape: Sequence[int]) -> nn.Module:
     probe, half = probe.to(device, dtype), half_type(device)
     # Tracing runs the user's forward on stand-ins, so it can raise anything.
     with evaluating(model), suppress(Exception):
+        # A trace leaves out hooks, whose effect may be too small for the probe to notice.
+        if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
+            return copy.deepcopy(model).to(half)
         expected = model(probe.clone())
         traced = fx.symbolic_trace(copy.deepcopy(model))
         _fuse(traced, probe.clone())
-        traced.to(half, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if (traced(probe.to(half)) - expected).abs().max() <= 0.1 * expected.abs().max():
+        rounding = 1e-3 if device.type == "cpu" else 0.1  # A GPU convolves in TF32.
+        if (traced(probe.clone()) - expected).abs().max() <= rounding * expected.abs().max():
+            traced.to(half, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            traced(probe.to(half))  # A model that calls `view` can fail in this layout.
             return traced
     return copy.deepcopy(model).to(half)
 

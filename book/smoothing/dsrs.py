@@ -201,8 +201,8 @@ page.source(certification.double_sample)
 # \rho^2 \approx T^2 - \operatorname{median}(r)^2, \qquad r = \|z\|.
 # $$
 #
-# Gaussian noise gets little from this, because its median length is itself $\sigma \sqrt d$. We want
-# noise that is *usually* much shorter than its root mean square. EGG is such a noise, when
+# Gaussian noise gets little from this, because its median length is itself $\sigma \sqrt d$. We
+# want noise that is *usually* much shorter than its root mean square. EGG is such a noise, when
 # $\nu = d - 2k$ is held fixed as $d$ grows: its median is then a fixed fraction $q$ of
 # $\sigma \sqrt d$.
 #

@@ -233,7 +233,8 @@ for name, (gap, *rows) in {
 # Write $r = \|z\|_2$. Shu et al. put all the candidates into one family, whose density is
 #
 # $$
-# p(z) \propto r^{-2k} \exp\!\Big(-\frac{r^\eta}{2 s^\eta}\Big), \qquad \eta > 0, \quad 0 \le 2k < d .
+# p(z) \propto r^{-2k} \exp\!\Big(-\frac{r^\eta}{2 s^\eta}\Big), \qquad \eta > 0, \quad 0 \le 2k < d
+# .
 # $$
 #
 # | Name | $\eta$ | $k$ | Support | In `robnb.smoothing` |
@@ -711,8 +712,8 @@ print("Ratios of the radii:", (scaled.radius / toy.radius).numpy().round(1))
 # %% [markdown]
 # ```{exercise}
 # :label: largest-exponent
-# The tie needs $d \gg \eta$. At $d = 3072$ and $A = 0.99$, how large can $\eta$ be before the radius
-# is 1% below Cohen's?
+# The tie needs $d \gg \eta$. At $d = 3072$ and $A = 0.99$, how large can $\eta$ be before the
+# radius is 1% below Cohen's?
 # ```
 #
 # ```{solution} largest-exponent

@@ -93,8 +93,8 @@ run.theorem(
 # ```{prf:theorem} Stopping at any time
 # :label: anytime-valid
 # Fix the class and the noise, and then draw votes. Answer yes at the first $n$ for which
-# $W_n \ge 1 / \alpha$ and $h / n > A^*$. If $A \le A^*$, the probability of ever answering yes is at
-# most $\alpha$.
+# $W_n \ge 1 / \alpha$ and $h / n > A^*$. If $A \le A^*$, the probability of ever answering yes is
+# at most $\alpha$.
 # ```
 #
 # ```{prf:proof}
@@ -106,7 +106,8 @@ run.theorem(
 # $\alpha$. This is Ville's inequality.
 #
 # Now let $A < A^*$. As a function of the threshold, the denominator of $W_n$ falls on either side
-# of $h / n$. So if $h / n > A^* > A$, the wealth at threshold $A$ is larger still than the wealth at
+# of $h / n$. So if $h / n > A^* > A$, the wealth at threshold $A$ is larger still than the wealth
+# at
 # $A^*$. A yes therefore means that the martingale for the true $A$ has reached $1 / \alpha$, which
 # again has probability at most $\alpha$.
 # ```
@@ -161,8 +162,8 @@ run.theorem(
     holds=(0, 0.001),
 )
 page.say(f"""
-    Looking at the Clopper-Pearson bound {len(looks)} times erred on {peeked.mean():.2%} of the coins,
-    which is {peeked.mean() / 0.001:.0f} times the rate that it promised.
+    Looking {len(looks)} times at the Clopper-Pearson bound erred on {peeked.mean():.2%} of the
+    coins, which is {peeked.mean() / 0.001:.0f} times the rate that it promised.
 """)
 
 # %% [markdown]
@@ -240,9 +241,9 @@ run.claim(
 # with the shifted noise, and it never needs the first to be the smoothing noise itself.
 #
 # So let us sample shorter noise. Recall that a length $r$ corresponds to a Gamma variable
-# $u \propto r^\eta$. The *tilted* noise $q$ multiplies $u$ by a constant $\theta < 1$. If the network
-# errs mostly on long noise, it will err much less under $q$. A small budget under $q$ then keeps the
-# adversary away from short noise, just as the ball did.
+# $u \propto r^\eta$. The *tilted* noise $q$ multiplies $u$ by a constant $\theta < 1$. If the
+# network errs mostly on long noise, it will err much less under $q$. A small budget under $q$ then
+# keeps the adversary away from short noise, just as the ball did.
 #
 # ```{prf:theorem} The tilted radius
 # :label: tilted-radius
@@ -404,13 +405,13 @@ for rival, ranges in {
 # ## Where it breaks
 #
 # Early stopping is slow for an input whose $A$ is close to the threshold, and the cost grows as the
-# inverse square of the gap. Such inputs run into the cap, where the fixed test is slightly stronger,
-# because it pays nothing for the right to stop. Large radii are worse again: the threshold is then
-# so near 1 that even a perfect input needs thousands of votes.
+# inverse square of the gap. Such inputs run into the cap, where the fixed test is slightly
+# stronger, because it pays nothing for the right to stop. Large radii are worse again: the
+# threshold is then so near 1 that even a perfect input needs thousands of votes.
 #
 # Tilting is a bet that errors are rare on short noise. If they are not, we have sampled the wrong
-# distribution for nothing. With Gaussian noise in high dimensions, even a slight tilt moves $q$ onto
-# a different thin shell, which says nothing about $p$.
+# distribution for nothing. With Gaussian noise in high dimensions, even a slight tilt moves $q$
+# onto a different thin shell, which says nothing about $p$.
 
 # %%
 tilts = [1, 0.99, 0.95, 0.9, 0.8]
@@ -436,8 +437,9 @@ page.table(
 run.finish()
 
 # %% [markdown]
-# The `paper` profile repeats the experiments with ResNet-110 on 1,000 images. It trains two networks
-# and makes half a billion forward passes, which is several hours on one GPU, and it resumes.
+# The `paper` profile repeats the experiments with ResNet-110 on 1,000 images. It trains two
+# networks and makes half a billion forward passes, which is several hours on one GPU, and it
+# resumes.
 #
 # ## Exercises
 #
@@ -449,8 +451,8 @@ run.finish()
 #
 # ```{solution} fastest-yes
 # :class: dropdown
-# Take every vote to agree, and find the first $n$ at which each test passes. The right to stop costs
-# less than a factor of two.
+# Take every vote to agree, and find the first $n$ at which each test passes. The right to stop
+# costs less than a factor of two.
 # ```
 
 # %% tags=["hide-cell"]

@@ -35,7 +35,7 @@ mpl.rcParams.update({
     "axes.spines.right": False,
     "axes.grid": True,
     "axes.axisbelow": True,
-    "axes.prop_cycle": mpl.rcsetup.cycler("color", [BLUE, ORANGE, GREEN, RED, SKY, PINK]),
+    "axes.prop_cycle": f"cycler(color={[BLUE, ORANGE, GREEN, RED, SKY, PINK]})",
     "grid.color": "#e8e8e8",
     "legend.frameon": False,
     "legend.fontsize": 8.5,

@@ -98,7 +98,8 @@ SETUPS = {
     "imagenet-resnet50": Setup(
         "ImageNet, ResNet-50", "imagenet", (3, 224, 224), 1_281_167, 50_000, models.resnet50,
         replace(_SGD, epochs=90, batch_size=400, rate=0.1, decay_every=30), k=75_260,
-        k_warm_up=0.75, fine_tuning=replace(_SGD, epochs=6, batch_size=96, rate=1e-3, decay_every=1),
+        k_warm_up=0.75,
+        fine_tuning=replace(_SGD, epochs=6, batch_size=96, rate=1e-3, decay_every=1),
     ),
 }  # fmt: skip
 

@@ -1,5 +1,6 @@
 """Per-input results in the tab-separated format of Cohen et al. (2019)."""
 
+import csv
 from os import PathLike
 from pathlib import Path
 
@@ -33,19 +34,21 @@ def write_log(log: pd.DataFrame, path: str | PathLike[str]) -> None:
 def read_log(path: str | PathLike[str]) -> pd.DataFrame:
     """Read a log whose `time` is in seconds or H:MM:SS, and return it with `time` in seconds."""
     try:
-        table = pd.read_csv(path, sep="\t", dtype=str, skip_blank_lines=False)
-    except ValueError as error:
+        with Path(path).open(encoding="utf-8-sig", newline="") as file:
+            rows = [[cell.strip() for cell in row] for row in csv.reader(file, "excel-tab")]
+    except (UnicodeError, csv.Error) as error:
         raise ValueError(f"{path} is not a tab-separated log in UTF-8: {error}") from error
-    table = table.rename(columns=lambda name: name.strip().lower())
-    if missing := [name for name in COLUMNS if name not in table]:
+    lines = {number: row for number, row in enumerate(rows, 1) if any(row)}
+    header = [name.lower() for name in lines.pop(min(lines), [])] if lines else []
+    if missing := [name for name in COLUMNS if header.count(name) != 1]:
         raise ValueError(
-            f"{path} has no column {', '.join(missing)}: its first line must name "
+            f"{path} needs one column each of {', '.join(missing)}: its first line must name "
             f"{', '.join(COLUMNS)}, separated by tabs"
         )
-    text = table[COLUMNS].apply(lambda column: column.str.strip()).replace("", None)
-    text = text.dropna(how="all").set_axis(text.dropna(how="all").index + 2)  # Line numbers.
+    cells = [dict(zip(header, row, strict=False)) for row in lines.values()]
+    text = pd.DataFrame(cells, list(lines), COLUMNS, object).fillna("")
     text["correct"] = text["correct"].str.lower().replace({"true": "1", "false": "0"})
-    log = text.map(_number)
+    log = text.map(_number).astype(float)
     clock = pd.to_timedelta(text["time"].where(log["time"].isna()), errors="coerce")
     log["time"] = log["time"].fillna(clock.dt.total_seconds())
     return _checked(log, str(path), "line")
@@ -54,7 +57,7 @@ def read_log(path: str | PathLike[str]) -> pd.DataFrame:
 def _number(text: str) -> float:
     try:
         return float(text)  # Unlike pandas' own parser, this reads every digit back.
-    except (TypeError, ValueError):
+    except ValueError:
         return np.nan
 
 

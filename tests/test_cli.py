@@ -1,0 +1,160 @@
+"""The command, run as users run it, on a small book of its own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+HEADER = (ROOT / "book/smoothing/esg.py").read_text("utf-8").split("# %%")[0]
+CHAPTER = """\
+# %% [markdown]
+# # {name}
+
+# %% tags=["parameters"]
+profile = "quick"
+changes = {{}}
+
+# %%
+import os, pathlib, sys, time
+{before}
+from robnb.book import notebook
+run = notebook.start("part/{name}", profile, changes)
+run.claim("size", "It is small.", source="Us", measure="Size",
+          value={value}, form="{{}}", holds=(0, 2))
+run.keep("python", sys.executable)
+run.finish()
+"""
+
+
+def write_chapter(root, name, value="run.p.size", before=""):
+    text = HEADER + CHAPTER.format(name=name, value=value, before=before)
+    (root / f"book/part/{name}.py").write_text(text)
+    (root / f"book/part/{name}.toml").write_text('size = { quick = 1, full = 2, about = "A size" }')
+
+
+@pytest.fixture
+def book(tmp_path, monkeypatch):
+    root = tmp_path / "livre à moi"
+    (root / "book/part").mkdir(parents=True)
+    (root / "book/index.md").write_text("# Front\n\n<!-- scoreboard -->\n")
+    (root / "_config.yml").write_bytes((ROOT / "_config.yml").read_bytes())
+    monkeypatch.setenv("ROBNB_BOOK", str(root))
+    list_chapters(root, "good")
+    write_chapter(root, "good")
+    return root
+
+
+def list_chapters(root, *names):
+    pages = [{"file": f"part/{name}"} for name in names]
+    toc = {"format": "jb-book", "root": "index", "parts": [{"caption": "Part", "chapters": pages}]}
+    (root / "_toc.yml").write_text(json.dumps(toc))
+
+
+def robnb(*arguments):
+    command = [sys.executable, "-m", "robnb", *map(str, arguments)]
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def test_list_is_light():
+    code = "import sys, robnb.cli; print({'torch', 'numpy', 'papermill'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    assert "smoothing/esg" in [line.split()[0] for line in robnb("list").stdout.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["esgg"], "smoothing/esg"),
+        (["esg", "--profile", "ful"], "'quick', 'full', 'paper'"),
+        (["esg", "-p", "sigm", "1"], "sigma, sigmas"),
+        (["esg", "-p", "n", "lots"], "n takes values like 4000"),
+        (["esg", "--record"], "--profile full"),
+        (["esg", "--record", "--profile", "full", "-p", "n", "5"], "cannot be recorded"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_runs(arguments, message):
+    done = robnb("run", *arguments)
+    assert done.returncode == 2
+    assert message in done.stdout
+    assert "Executing" not in done.stdout
+
+
+def test_a_run_carries_on_and_reports_every_failure(book):
+    list_chapters(book, "raises", "dies", "regresses", "good")
+    write_chapter(book, "raises", before="raise KeyError('planted')")
+    write_chapter(book, "dies", before="os._exit(1)")
+    write_chapter(book, "regresses", value=7)
+    done = robnb("run", "--jobs", 2, "--junit", book / "out.xml")
+    assert done.returncode == 1
+    for line in [
+        "Error in part/raises: cell 3 raised KeyError: 'planted'",
+        "Error in part/dies: DeadKernelError",
+        "Regression in part/regresses, claim size: expected 0 to 2, observed 7",
+        f"Failed notebook: {book}/_build/failed/quick/part/raises.ipynb",
+        "1 of 4 notebooks passed",
+    ]:
+        assert line in done.stdout
+    assert [path.name for path in (book / "_build/executed").rglob("*.*")] == ["good.ipynb"]
+    suites = ElementTree.parse(book / "out.xml").getroot()
+    assert [suite.get("errors") + suite.get("failures") for suite in suites] == [
+        "10",
+        "10",
+        "01",
+        "00",
+    ]
+
+
+def test_record_then_build(book, tmp_path, monkeypatch):
+    (decoy := tmp_path / "jupyter/kernels/python3").mkdir(parents=True)
+    (decoy / "kernel.json").write_text(
+        '{"argv": ["false"], "display_name": "", "language": "python"}'
+    )
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "jupyter"))
+    assert robnb("run", "good", "--profile", "full", "--record").returncode == 0
+    record = json.loads((book / "book/records/part/good.full.json").read_text("utf-8"))
+    assert (record["parameters"], record["data"]) == ({"size": 2}, {"python": sys.executable})
+    assert all(record[field] for field in ("commit", "device", "versions", "seconds"))
+
+    assert "Executing part/good" in robnb("build").stdout
+    front = (book / "_build/html/index.html").read_text("utf-8")
+    assert front.index("It is small.") < front.index("<b>2.0</b>") < front.index("<b>1.0</b>")
+
+    (book / "book/index.md").write_text("# Front\n\n{ref}`nowhere`\n")
+    done = robnb("build")
+    assert done.returncode == 1
+    assert "nowhere" in done.stdout
+    assert "Executing" not in done.stdout
+    assert (book / "_build/html/index.html").read_text("utf-8") == front
+
+
+def test_changed_and_interrupted_runs_leave_the_good_output(book):
+    assert robnb("run").returncode == 0
+    output = book / "_build/executed/quick/part/good.ipynb"
+    good = output.read_bytes()
+    changed = robnb("run", "-p", "size", 7)
+    assert (changed.returncode, "not reproduced" in changed.stdout) == (0, True)
+
+    marker = book / "pid"
+    wait = f"pathlib.Path({str(marker)!r}).write_text(str(os.getpid())); time.sleep(600)"
+    write_chapter(book, "good", before=wait)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "robnb", "run"],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        while process.poll() is None and not (marker.exists() and marker.read_text()):
+            time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) != 0
+    finally:
+        process.kill()
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(marker.read_text()), 0)
+    assert output.read_bytes() == good

@@ -16,8 +16,11 @@ sphinx:
     - sphinx_proof
     - sphinx-mathjax-offline
   config:
+    autodoc_inherit_docstrings: false
     autodoc_typehints: none
     default_role: code
+    html_context:
+      default_mode: auto
     html_title: "robnb: adversarial robustness, executed"
     html_theme_options:
       navbar_persistent: []

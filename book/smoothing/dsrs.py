@@ -122,7 +122,7 @@ figures.show(
 )
 
 # %% [markdown]
-# ```{prf:theorem} Double sampling (Li et al., 2022)
+# ```{prf:theorem} Double sampling; Li et al., 2022
 # :label: dsrs-radius
 # Let $L(z) = \log p(z - \delta) - \log p(z)$, where $p$ is the density of the noise. Among all
 # classifiers with given $A$ and $B$, the worst at the shift $\delta$ errs on
@@ -135,7 +135,7 @@ figures.show(
 # which this set has half of the shifted noise's mass.
 # ```
 #
-# ```{prf:proof}
+# ```{admonition} Proof
 # :class: dropdown
 # The truncated density is $p / m$ inside the ball and 0 outside. So knowing $A$ and $B$ is the same
 # as knowing the error mass of $p$ inside the ball, $m(1 - B)$, and outside it,
@@ -206,7 +206,7 @@ page.source(certification.double_sample)
 # $\nu = d - 2k$ is held fixed as $d$ grows: its median is then a fixed fraction $q$ of
 # $\sigma \sqrt d$.
 #
-# ```{prf:theorem} The square-root bound (Li et al. for η = 2, Shu et al. for other η)
+# ```{prf:theorem} The square-root bound; Li et al. for η = 2, and Shu et al.
 # :label: sqrt-d-bound
 # Let $d \ge 236$, and let $f$ be right whenever $\|z\|^2 \le 0.99\, \sigma^2 d$. With EGG noise,
 # let $q\, \sigma \sqrt d$ be the length below which a share $0.5 / 0.999$ of the noise lies. Then
@@ -219,7 +219,7 @@ page.source(certification.double_sample)
 # depends on $\nu$ and $\eta$, but not on $d$.
 # ```
 #
-# ```{prf:proof}
+# ```{admonition} Proof
 # :class: dropdown
 # For $d \ge 236$, the cosine between the noise and the shift is at most 0.2 with probability 0.999
 # or more. Independently, the length is at most $q \sigma \sqrt d$ with probability $0.5 / 0.999$.
@@ -430,7 +430,7 @@ for dataset in "cifar10", "imagenet":
     rows = [published.poster_row(dataset, *row) for row in ROWS]
     tables[f"Shu et al.: {NAMES[dataset]}"] = np.array(rows), 1000
 
-axes = figures.panels(2, rows=(len(tables) + 1) // 2, height=5.6, sharex=True)
+axes = figures.panels(2, rows=(len(tables) + 1) // 2, height=5.8)
 for ax, (title, (rows, count)) in zip(axes, tables.items(), strict=False):
     gaussian = smoothing.Curve(published.RADII, rows[1] / 100, count)
     figures.curve(ax, gaussian, color=figures.BLACK, ls="--", label="Gaussian")
@@ -458,43 +458,56 @@ for title, (rows, count) in tables.items():
         folded=None if title.startswith("Recorded") else f"Tables 2 and 3. {title}",
     )
 
+
 # %% tags=["remove-input"]
-rows = np.array(ours[chosen[0].title])
-esg_rows, egg_rows = rows[:4], rows[4:]
+def summary(rows):
+    esg, egg = rows[:4], rows[4:]
+    return {
+        "spread": np.abs(esg - esg[1]).max(),
+        "step": np.diff(egg.mean(1)).min(),
+        "gain": (egg[5] - egg[3]).max(),
+        "lead": (egg[5] - esg[1]).mean(),
+    }
+
+
+measured, poster = (
+    summary(np.array(ours[chosen[0].title])),
+    summary(tables["Shu et al.: CIFAR-10"][0]),
+)
 run.claim(
     "table-2-ties",
     "Under double sampling too, ESG certifies the same for every exponent.",
     source="Shu et al.",
     measure="Largest difference from the Gaussian row",
-    value=np.abs(esg_rows - esg_rows[1]).max(),
+    value=measured["spread"],
     form="{:.1f} points",
     holds=(0, 1),
     partly=(1, 2.5),
-    paper="0.3 on CIFAR-10",
-    expect={"quick": (0, 2.5), "full": (0, 1.2)},
+    paper=f"{poster['spread']:.1f} on CIFAR-10",
+    expect={"quick": (0, 2.5), "full": (0, 1.5)},
 )
 run.claim(
     "table-3-rises",
     "EGG certifies more with each doubling of the exponent, from 1/4 to 8.",
     source="Shu et al.",
     measure="Smallest gain from one row to the next, averaged over the radii",
-    value=np.diff(egg_rows.mean(1)).min(),
+    value=measured["step"],
     form="{:+.2f} points",
     holds=(0, np.inf),
-    paper="+0.24 on CIFAR-10",
-    expect={"quick": (0, 3), "full": (-0.1, 1)},
+    paper=f"{poster['step']:+.2f} on CIFAR-10",
+    expect={"quick": (-0.15, 0.95), "full": (-0.1, 1)},
 )
 run.claim(
     "table-3-gain",
     "EGG with η = 8 improves markedly on the General Gaussian.",
     source="Shu et al.",
     measure="Largest gain at any radius",
-    value=(egg_rows[5] - egg_rows[3]).max(),
+    value=measured["gain"],
     form="{:+.1f} points",
     holds=(1, np.inf),
     partly=(0, 1),
-    paper="+1.6 on CIFAR-10",
-    expect={"quick": (3, 20), "full": (0.5, 5)},
+    paper=f"{poster['gain']:+.1f} on CIFAR-10",
+    expect={"quick": (2, 7), "full": (0.5, 5)},
 )
 on_imagenet = [np.array(ours[setup.title]) for setup in chosen if setup.dataset == "imagenet"]
 run.claim(
@@ -502,7 +515,7 @@ run.claim(
     "On ImageNet, that gain reaches 6.4 points.",
     source="Shu et al.",
     measure="Largest gain at any radius",
-    value=max(((table[9] - table[7]).max() for table in on_imagenet), default=None),
+    value=max((summary(table)["gain"] for table in on_imagenet), default=None),
     form="{:+.1f} points",
     holds=(5, np.inf),
     partly=(1, 5),
@@ -514,11 +527,11 @@ run.claim(
     "The best EGG row does not beat the Gaussian row.",
     source="This book",
     measure="EGG at η = 8 minus the Gaussian, averaged over the radii",
-    value=(egg_rows[5] - esg_rows[1]).mean(),
+    value=measured["lead"],
     form="{:+.2f} points",
     holds=(-np.inf, 0),
-    paper="-0.33 on CIFAR-10",
-    expect={"quick": (-4, 0), "full": (-1.5, 0.3)},
+    paper=f"{poster['lead']:+.2f} on CIFAR-10",
+    expect={"quick": (-1.6, 0.5), "full": (-1.5, 0.3)},
 )
 
 # %% [markdown]
@@ -538,13 +551,15 @@ left.semilogx(exponents, [concentrated_radius(3072, eta, 1) for eta in exponents
 right.semilogx(
     exponents, [smoothing.dsrs_radius(n, (0.99, 1), (0.998, 1), 0.57) for n in real], "o-"
 )
-right.axhline(special.ndtri(0.99), color=figures.BLACK, ls="--", label="Gaussian, from A alone")
-right.legend(loc="lower right")
 for ax, title in (left, "Concentrated: B = 1"), (right, "Realistic: A = 0.99, B = 0.998"):
     ax.set(title=title, xlabel="exponent η", ylabel="certified radius (σ)")
     ax.set_xticks(exponents[::2], ["1/4", "1/2", "1", "2", "4", "8"])
     ax.minorticks_off()
-figures.show(left, "For EGG with d = 3072 and ν = 8, the best exponent depends on the classifier.")
+figures.show(
+    left,
+    """For EGG with d = 3072 and ν = 8, the best exponent depends on the classifier. On the left,
+    the radius ends at 0 because the ball then holds less than half of the noise.""",
+)
 
 # %% [markdown]
 # A large $\eta$ narrows EGG's range of lengths, and so makes it more like the Gaussian. That is the

@@ -62,7 +62,8 @@ certify = cache.resumable(smoothing.certify) if p.resume else smoothing.certify
 #
 # Everything that we certify is a statement about $g$. It says nothing about $f$, which may be as
 # fragile as ever. Here is a network that was trained on noisy inputs, and some of its votes. The
-# noise is Gaussian, with standard deviation $\sigma$ in each pixel, and pixels lie in $[0, 1]$.
+# noise is Gaussian, with standard deviation $\sigma$ in each pixel, and pixels lie in $[0, 1]$. In
+# the code, `p` holds the parameters listed above, and `setup` is a data set with its network.
 
 # %%
 x, y = setup.test_set(p.images)
@@ -93,9 +94,8 @@ class Pocked(torch.nn.Module):
     def forward(self, points):
         pockets = torch.tensor([[-1.3, 1.0], [0.3, 1.5], [1.3, 0.9], [-0.9, -1.1], [0.9, -1.4]])
         inside = torch.cdist(points, pockets).amin(1) < 0.13
-        above = points[:, 1] > 0.3 * torch.sin(1.5 * points[:, 0]) + 0.12 * torch.sin(
-            14 * points[:, 0]
-        )
+        across, up = points.T
+        above = up > 0.3 * torch.sin(1.5 * across) + 0.12 * torch.sin(14 * across)
         return torch.nn.functional.one_hot((above ^ inside).long(), 2).float()
 
 
@@ -147,7 +147,7 @@ run.theorem(
 # around $x + \delta$ overlap. A classifier that errs rarely under the first cannot err often under
 # the second. Write $\Phi$ for the standard normal distribution function.
 #
-# ```{prf:theorem} Cohen, Rosenfeld and Kolter (2019)
+# ```{prf:theorem} Cohen, Rosenfeld and Kolter, 2019
 # :label: cohen-radius
 # Let $z \sim \mathcal N(0, \sigma^2 I)$, and suppose that $\Pr[f(x + z) = c] \ge A > 1/2$. Then
 # $g(x + \delta) = c$ whenever $\|\delta\|_2 < R$, where
@@ -164,7 +164,7 @@ run.theorem(
 # shifted density is largest compared with the original, as a shopper with a fixed budget buys
 # the best value first. For a Gaussian, that set is a half-space.
 #
-# ```{prf:proof}
+# ```{admonition} Proof
 # :class: dropdown
 # Let $p$ be the density of the noise and $p_\delta(z) = p(z - \delta)$. For any set $E$ and any
 # number $t$,
@@ -186,11 +186,14 @@ run.theorem(
 
 # %%
 rho = np.linspace(0.1, 3, 30) * p.sigma
+certified = smoothing.np_radius(gaussian, special.ndtr(rho / p.sigma))
+
+# %% tags=["remove-input"]
 run.theorem(
     "exact-on-linear",
     "For a linear classifier, the radius is the distance to the boundary.",
     measure="Largest relative difference",
-    value=np.abs(smoothing.np_radius(gaussian, special.ndtr(rho / p.sigma)) / rho - 1).max(),
+    value=np.abs(certified / rho - 1).max(),
     form="{:.0e}",
     holds=(0, 1e-9),
 )
@@ -342,9 +345,7 @@ figures.show(
 
 # %%
 probabilities = [0.6, 0.9, 0.999]
-noises = [smoothing.ESG(setup.d, 1, eta) for eta in (1, 8)] + [
-    smoothing.EGG(setup.d, 1, 2, setup.k)
-]
+noises = [smoothing.EGG(setup.d, 1, eta, k) for eta, k in [(1, 0), (8, 0), (2, setup.k)]]
 fast = np.array([smoothing.np_radius(noise, probabilities) for noise in noises])
 plain = np.array([[baselines.PlainRadius(n).np_radius(a) for a in probabilities] for n in noises])
 shortfall = (plain - fast) / np.maximum(plain, 1)
@@ -353,7 +354,7 @@ shortfall = (plain - fast) / np.maximum(plain, 1)
 run.theorem(
     "integral-rounds-down",
     "The fast solver agrees with plain quadrature, and errs on the safe side.",
-    measure="Shortfall over max(σ, radius), at its farthest from the middle of the allowed range",
+    measure="Worst shortfall, as a share of σ or of the radius if that is larger",
     value=shortfall.flat[np.abs(shortfall - 5e-6).argmax()],
     form="{:.1e}",
     holds=(0, 1e-5),
@@ -450,9 +451,8 @@ def evaluate(model, noise):
 
 general = smoothing.EGG(setup.d, p.sigma, 2, setup.k)
 logs = {"Gaussian": evaluate(model, gaussian)}
-logs |= {
-    f"ESG, η = {eta:g}": evaluate(model, smoothing.ESG(setup.d, p.sigma, eta)) for eta in p.etas
-}
+for eta in p.etas:
+    logs[f"ESG, η = {eta:g}"] = evaluate(model, smoothing.ESG(setup.d, p.sigma, eta))
 logs["General Gaussian"] = evaluate(setup.trained_under(general, p.seed), general)
 
 # %% tags=["hide-input"]
@@ -515,7 +515,7 @@ run.claim(
     value=gains["General Gaussian"],
     form="{:+.1%}",
     holds=(-np.inf, 0),
-    expect={"quick": (-0.2, 0), "full": (-0.2, 0.02)},
+    expect={"quick": (-0.135, -0.075), "full": (-0.2, 0.02)},
 )
 page.say(f"""
     There is a simple reason for the General Gaussian to be behind. From the same $A = 0.999$ it
@@ -593,7 +593,7 @@ run.claim(
     value=(consistent - augmented).mean(),
     form="{:+.1f} points",
     holds=(0, np.inf),
-    expect={"quick": (0, 12), "full": (5, 15)},
+    expect={"quick": (5, 9.5), "full": (5, 15)},
 )
 run.claim(
     "matches-table-2",

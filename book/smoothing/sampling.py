@@ -97,7 +97,7 @@ run.theorem(
 # at most $\alpha$.
 # ```
 #
-# ```{prf:proof}
+# ```{admonition} Proof
 # :class: dropdown
 # First let $A = A^*$. For each $b$, a vote multiplies the ratio by $b / A^*$ or by
 # $(1 - b) / (1 - A^*)$, and the expected factor is 1. So $W_n$, an average of such ratios, is a
@@ -130,8 +130,9 @@ figures.show(
 )
 
 # %% [markdown]
-# The same wealth also tells us when to give up, because it grows just as well when the bias is
-# *below* the threshold. A no means only that this certificate fails. It is not an attack.
+# We also need a rule for giving up. A no means only that this certificate fails: it is not an
+# attack, and it promises nothing. So we can be far less careful with it, and stop as soon as the
+# votes make it unlikely that the input would pass before the cap on samples.
 
 # %% tags=["remove-input"]
 page.source(sequential.log_wealth, sequential.sequential_test)
@@ -219,7 +220,7 @@ run.claim(
     form="{:.0f}×",
     holds=(20, np.inf),
     partly=(10, 20),
-    expect={"quick": (20, 200), "full": (15, 100)},
+    expect={"quick": (20, 150), "full": (15, 120)},
 )
 run.claim(
     "stopping-costs-little",
@@ -248,18 +249,20 @@ run.claim(
 # ```{prf:theorem} The tilted radius
 # :label: tilted-radius
 # Let $p$ and $q$ be densities that do not increase with length, and suppose that $f$ errs with
-# probability at most $e$ under $q$. If for some $\rho$, some $\delta$ of that length and some $t$
+# probability at most $\varepsilon$ under $q$. If for some $\rho$, some $\delta$ of that length and
+# some
+# $t$
 #
 # $$
-# e^t\, e + \int \big(p(z - \delta) - e^t q(z)\big)_+ \, dz < \frac12,
+# e^t \varepsilon + \int \big(p(z - \delta) - e^t q(z)\big)_+ \, dz < \frac12,
 # $$
 #
 # then the classifier that is smoothed with $p$ keeps its prediction within the radius $\rho$.
 # ```
 #
-# ```{prf:proof}
+# ```{admonition} Proof
 # :class: dropdown
-# For any error set $E$ with $q(E) \le e$, the shifted mass is
+# For any error set $E$ with $q(E) \le \varepsilon$, the shifted mass is
 # $e^t q(E) + \int_E (p_\delta - e^t q)$, which is at most the left side. By symmetry, this covers
 # every shift of length $\rho$.
 #
@@ -273,12 +276,12 @@ run.claim(
 # ```
 #
 # The worst set is where $\log p(z - \delta) - \log q(z) > t$. It still meets every sphere in a cap,
-# so the solver of chapter 10 applies with one changed line. We must fix $\theta$ before we draw the
+# so the solver of chapter 10 applies almost unchanged. We must fix $\theta$ before we draw the
 # samples that we count.
 #
 # To test the error rate we need a hard case, and the theorem tells us what the hardest is. We build
 # that worst classifier by brute force in ten dimensions, with its level set so that its true radius
-# is exactly 1. Then we certify it many times at a generous $\alpha$, and count the certificates
+# is 1. Then we certify it many times at a generous $\alpha$, and count the certificates
 # that claim more than 1.
 
 
@@ -294,6 +297,7 @@ class Worst(torch.nn.Module):
 
     def log_ratio(self, z):
         there, here = (z - self.shift).square().sum(1), z.square().sum(1)
+        # Here s^2 = 10/6, so u is 0.3 r^2, and the factor r^(-2k) adds the logarithm.
         return 0.3 * (here / self.theta - there) + 2 * (here / there).log()
 
     def forward(self, z):
@@ -302,17 +306,18 @@ class Worst(torch.nn.Module):
 
 small, trials = smoothing.EGG(10, 1, 2, k=2), 500
 worst, origin = Worst(small, 0.7), torch.zeros(1, 10)
-claimed = torch.cat([
-    smoothing.certify(worst, origin, small, 2000, 0.1, "tilted", seed, theta=0.7).radius
-    for seed in range(p.seed * trials, (p.seed + 1) * trials)
-])  # fmt: skip
+seeds = range(p.seed * trials, (p.seed + 1) * trials)
+results = [
+    smoothing.certify(worst, origin, small, 2000, 0.1, "tilted", s, theta=0.7) for s in seeds
+]
+claimed = torch.cat([result.radius for result in results])
 
 # %% tags=["remove-input"]
 run.claim(
     "tilting-keeps-alpha",
     "Tilted sampling keeps its error rate, even against the worst classifier.",
     source="This book",
-    measure=f"Share of {trials} certificates above the true radius, at α = 10% ± 3 standard errors",
+    measure=f"Share of {trials} radii that are too large, against α = 10% and 3 standard errors",
     value=(claimed > 1).double().mean(),
     form="{:.1%}",
     holds=(0, 0.14),
@@ -336,10 +341,8 @@ model = setup.trained_under(general, p.seed)
 
 
 def evaluate(x, y, method, seed, theta=None):
-    result = certify(
-        model, x, general, p.n, p.alpha, method, seed, theta=theta, precision=p.precision
-    )
-    return smoothing.make_log(result, y)
+    settings = options | {"method": method, "seed": seed, "theta": theta}
+    return smoothing.make_log(certify(model, x, general, p.n, **settings), y)
 
 
 spacing = setup.test_images // p.images  # The pilot inputs lie halfway between the test inputs.
@@ -387,8 +390,8 @@ page.table(
 
 # %% tags=["remove-input"]
 for rival, ranges in {
-    "np": {"quick": (0, 0.08), "full": (0, 0.1)},
-    "dsrs": {"quick": (0, 0.05), "full": (-0.01, 0.06)},
+    "np": {"quick": (0.025, 0.06), "full": (0, 0.1)},
+    "dsrs": {"quick": (0.005, 0.05), "full": (-0.01, 0.06)},
 }.items():
     run.claim(
         f"tilting-beats-{rival}",

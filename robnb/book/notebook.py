@@ -127,7 +127,7 @@ class Run:
                 figure
             ), f"{'partly' if inside(figure, partly) else 'not'} reproduced"
 
-        value = None if value is None else float(value)
+        value = None if value is None else float(f"{float(value):.12g}")  # 0.7 - 0.2 is 0.5.
         claim = self.claims[name] = Claim(
             name,
             text,

@@ -3,6 +3,7 @@
 This goes beyond Shu et al. Voráček (NeurIPS 2024) brought confidence sequences to smoothing.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from robnb.smoothing.certification import ABSTAIN, SELECTION, check_budget, sele
 from robnb.smoothing.noise import Noise
 from robnb.smoothing.radius import required_probability
 from robnb.smoothing.votes import Voter
+
+FUTILE = 0.005  # Give up when an input that could just pass would look this bad this rarely.
 
 
 @dataclass(frozen=True)
@@ -50,16 +53,21 @@ def sequential_test(
 
     `sample(rows, m)` tosses the coins `rows` another `m` times each, and returns their heads.
     """
+
+    def says_yes(heads: np.ndarray, tosses: int) -> np.ndarray:
+        return (heads > p * tosses) & (log_wealth(heads, tosses, p) >= -np.log(alpha))
+
     hits, used, above = np.zeros(count), np.zeros(count, int), np.zeros(count, bool)
     rows, drawn = np.arange(count), 0
+    # The share of heads that a yes would need at the cap. Giving up is never an error, so we do it
+    # as soon as a coin is very unlikely to be that good.
+    needed = bisect_left(range(n), True, key=lambda heads: bool(says_yes(np.array(heads), n))) / n
     while len(rows) and drawn < n:
         more = min(max(drawn // 4, 16), n - drawn)  # Looking is free, so this only sets the batch.
         hits[rows] += sample(rows, more)
         used[rows] = drawn = drawn + more
-        settled = log_wealth(hits[rows], drawn, p) >= -np.log(alpha)
-        above[rows] = settled & (hits[rows] > p * drawn)
-        hopeless = hits[rows] + (n - drawn) <= p * n
-        rows = rows[~settled & ~hopeless]
+        above[rows] = says_yes(hits[rows], drawn)
+        rows = rows[~above[rows] & (special.bdtr(hits[rows], drawn, needed) > FUTILE)]
     return above, used
 
 

@@ -14,12 +14,12 @@ def sphere_radius(d: int, sigma: float, p_a: ArrayLike) -> np.ndarray:
     return sigma * np.sqrt(d) * (2 * height - 1)
 
 
-def sqrt_d_constant(n: ArrayLike, eta: ArrayLike) -> np.ndarray:
-    """Return the mu for which DSRS certifies mu sigma sqrt(d) with EGG noise and d - 2k = `n`.
+def sqrt_d_constant(nu: ArrayLike, eta: ArrayLike) -> np.ndarray:
+    """Return the mu for which DSRS certifies mu sigma sqrt(d) with EGG noise and d - 2k = `nu`.
 
     It assumes d >= 236, and a classifier that never errs within sigma sqrt(0.99 d) of the input.
     """
-    n, eta = np.asarray(n, dtype=float), np.asarray(eta, dtype=float)
-    spread = special.gammaln(n / eta) - special.gammaln((n + 2) / eta)
-    median = np.exp(spread / 2 + np.log(special.gammaincinv(n / eta, 0.5 / 0.999)) / eta)
+    nu, eta = np.asarray(nu, dtype=float), np.asarray(eta, dtype=float)
+    spread = special.gammaln(nu / eta) - special.gammaln((nu + 2) / eta)
+    median = np.exp(spread / 2 + np.log(special.gammaincinv(nu / eta, 0.5 / 0.999)) / eta)
     return np.maximum(np.sqrt(np.maximum(0.99 - 0.96 * median**2, 0)) - 0.2 * median, 0)

@@ -102,12 +102,12 @@ def test_few_dimensions(noise, error):
     assert_crosses_half(noise, np_radius(noise, 1 - error), [error], panels=4000)
 
 
-@pytest.mark.parametrize("b", [(0.99, 0.999), (0.8, 0.86)])
+@pytest.mark.parametrize("b", [(0.97, 0.99), (0.7, 0.74)])
 def test_dsrs_against_a_linear_programme(b):
     noise = ESG(2, 1, 3)
-    radius = dsrs_radius(noise, (0.9, 0.91), b, 0.6)
-    assert radius > np_radius(noise, 0.9) + 0.005
-    assert linear_programme_worst_error(noise, radius, 0.9, *b, 0.6) == pytest.approx(0.5, abs=2e-3)
+    radius = dsrs_radius(noise, (0.8, 0.81), b, 0.6)
+    assert radius > np_radius(noise, 0.8) + 0.02
+    assert linear_programme_worst_error(noise, radius, 0.8, *b, 0.6) == pytest.approx(0.5, abs=2e-3)
 
 
 @pytest.mark.parametrize("d", [2, 10, 784, 10**6])

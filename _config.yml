@@ -10,12 +10,19 @@ parse:
   myst_enable_extensions: [amsmath, colon_fence, deflist, dollarmath]
 sphinx:
   recursive_update: true
-  extra_extensions:
-    - sphinx.ext.autodoc
-    - sphinx_exercise
-    - sphinx_proof
-    - sphinx-mathjax-offline
   config:
+    extensions: # In full, because Jupyter Book's own list has Thebe, whose script fails to load.
+      - jupyter_book
+      - myst_nb
+      - sphinx.ext.autodoc
+      - sphinx_book_theme
+      - sphinx_copybutton
+      - sphinx_design
+      - sphinx_exercise
+      - sphinx_external_toc
+      - sphinx_proof
+      - sphinx_togglebutton
+      - sphinx-mathjax-offline
     autodoc_inherit_docstrings: false
     autodoc_typehints: none
     default_role: code

@@ -50,7 +50,8 @@ def table_html(frame: pd.DataFrame, caption: str, folded: str | None, text: bool
     grid = frame.to_html(border=0, classes="robnb-text" if text else None, index_names=False)
     note = f"<figcaption>{escape(caption)}</figcaption>" if caption else ""
     html = f'<figure class="robnb"><div style="overflow-x:auto">{grid}</div>{note}</figure>'
-    return f"<details><summary>{escape(folded)}</summary>{html}</details>" if folded else html
+    summary = f'<summary style="display:list-item;cursor:pointer">{escape(folded or "")}</summary>'
+    return f"<details>{summary}{html}</details>" if folded else html
 
 
 def _verdict(shown: str, verdict: str) -> str:

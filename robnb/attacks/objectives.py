@@ -1,0 +1,77 @@
+"""What an attack maximises: a function (model, x, y) with one value for each input."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from robnb.runtime import placement
+
+Objective = Callable[[nn.Module, Tensor, Tensor], Tensor]
+
+
+def logits_of(model: nn.Module, x: Tensor) -> Tensor:
+    """Return the logits in float32 or better. The model gets a copy of `x`, which it may change."""
+    logits = model(x.to(placement(model, x)[1], copy=True))
+    if not isinstance(logits, Tensor) or logits.shape[:-1] != (len(x),) or logits.shape[-1] < 2:
+        raise ValueError("model must return logits (batch, classes) for two classes or more")
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def check_labels(y: Tensor, classes: int) -> Tensor:
+    """Return `y` as class numbers."""
+    if y.ndim != 1 or ((y < 0) | (y >= classes) | (y != y.long())).any():
+        raise ValueError(f"y must hold one class number from 0 to {classes - 1} for each input")
+    return y.long()
+
+
+def lead(logits: Tensor, y: Tensor) -> Tensor:
+    """Return the best wrong logit minus the right one, which is positive for a mistake."""
+    wrong = logits.scatter(1, y[:, None], -torch.inf)
+    return wrong.amax(1) - logits.gather(1, y[:, None])[:, 0]
+
+
+def margin(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    """The lead of the best wrong class. Its gradient does not vanish on confident logits."""
+    return lead(logits_of(model, x), y)
+
+
+def duel(model: nn.Module, x: Tensor, classes: Tensor) -> Tensor:
+    """The lead of class `classes[:, 1]` over class `classes[:, 0]`."""
+    return logits_of(model, x).gather(1, classes).diff()[:, 0]
+
+
+def likely_rivals(logits: Tensor, y: Tensor, most: int) -> Tensor:
+    """Return up to `most` wrong classes for each input, as rows, the likeliest first."""
+    count = min(most, logits.shape[1] - 1)
+    return logits.scatter(1, y[:, None], -torch.inf).topk(count).indices.T
+
+
+def cross_entropy(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    """The usual training loss. Its gradient vanishes when the logits are far apart."""
+    return functional.cross_entropy(logits_of(model, x), y, reduction="none")
+
+
+@dataclass(frozen=True)
+class Evading:
+    """Fool the classifier and a detector together: positive only if both are fooled.
+
+    `excess(x, label)` is the detector's score minus its threshold, if `label` were predicted. Each
+    goal stops counting once it is met by `slack`, which leaves the effort to the other.
+    """
+
+    excess: Callable[[Tensor, Tensor], Tensor]
+    slack: float = 5.0
+
+    def __call__(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        logits = logits_of(model, x)
+        rival = likely_rivals(logits, y, 1)[0]
+        goals = torch.stack([lead(logits, y), -self.excess(x, rival)]).clamp_max(self.slack)
+        return goals.sum(0) - self.slack
+
+
+def feature_matching(features: nn.Module, x: Tensor, wanted: Tensor) -> Tensor:
+    """Minus the squared distance from `features(x)` to `wanted`, which takes the place of `y`."""
+    return -(features(x) - wanted).flatten(1).square().sum(1)

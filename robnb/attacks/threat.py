@@ -1,0 +1,135 @@
+"""The threat model: which inputs an attacker may choose, and the checks that all attacks share."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from robnb.runtime import Array, as_tensor, evaluating, placement, progress, seeded, whole_number
+
+Bounds = tuple[Array, Array] | None
+ROUNDING = 1e-6  # Inputs may lie this far outside the bounds, as a share of the bounds' size.
+
+
+def length(change: Tensor, norm: float) -> Tensor:
+    """Return the norm of each input's change."""
+    return torch.linalg.vector_norm(change.flatten(1), norm, dim=1)
+
+
+def each(values: Tensor, like: Tensor) -> Tensor:
+    """Shape one value for each input so that it broadcasts against the batch `like`."""
+    return values.view(-1, *[1] * (like.ndim - 1))
+
+
+@dataclass(frozen=True)
+class Ball:
+    """The points within `eps` (one for each input) of `centre`, and between `low` and `high`."""
+
+    centre: Tensor
+    eps: Tensor
+    norm: float
+    low: Tensor
+    high: Tensor
+
+    def __getitem__(self, rows: Tensor | slice) -> "Ball":
+        return Ball(self.centre[rows], self.eps[rows], self.norm, self.low, self.high)
+
+    def project(self, x: Tensor) -> Tensor:
+        """Bring `x` into the bounds, and then towards the centre until it is in the ball."""
+        x, eps = x.clamp(self.low, self.high), each(self.eps, x)
+        if self.norm == math.inf:
+            return x.clamp_(self.centre - eps, self.centre + eps)
+        change = x.sub_(self.centre)
+        scale = (eps / each(length(change, 2), x)).nan_to_num_(0).clamp_(max=1)
+        return torch.addcmul(self.centre, change, scale).clamp_(self.low, self.high)
+
+    def steepest(self, x: Tensor, gradient: Tensor) -> Tensor:
+        """Return the step of length `eps` from `x` that gains most on a linear function."""
+        if self.norm == math.inf:
+            return gradient.sign().mul_(each(self.eps, x))
+        # A coordinate that is pressed against its bound would only waste length.
+        free = torch.where(gradient > 0, x < self.high, x > self.low)
+        return unit(gradient * free, 2).mul_(each(self.eps, x))
+
+    def sample(self) -> Tensor:
+        """Return a uniform point of each ball, brought into the bounds."""
+        x = self.centre
+        if self.norm == math.inf:
+            change = 2 * torch.rand_like(x) - 1
+        else:
+            reach = torch.rand_like(self.eps) ** (1 / math.prod(x.shape[1:]))
+            change = unit(torch.randn_like(x), 2) * each(reach, x)
+        return self.project(x + each(self.eps, x) * change)
+
+
+def unit(vectors: Tensor, norm: float) -> Tensor:
+    """Scale each vector to length 1, however huge or tiny it is. Zero stays zero."""
+    tiny = torch.finfo(vectors.dtype).tiny
+    vectors = vectors / each(vectors.flatten(1).abs().amax(1).clamp_min(tiny), vectors)
+    return vectors.div_(each(length(vectors, norm).clamp_min(1), vectors))
+
+
+def attack_in_batches(
+    search: Callable[[Ball, Tensor], Tensor],
+    model: nn.Module,
+    x: Array,
+    y: Array,
+    eps: Array,
+    norm: float,
+    bounds: Bounds,
+    seed: int,
+    batch_size: int,
+) -> Tensor:
+    """Check the arguments, and run `search(ball, y)` on each batch with the model borrowed.
+
+    The result has the shape and device of `x`, and its type if that is floating-point.
+    """
+    if norm not in (2, math.inf):
+        raise ValueError(f'norm must be 2 or float("inf"), not {norm!r}')
+    size = whole_number("batch_size", batch_size)
+    with torch.inference_mode(False), torch.no_grad():
+        x, y, eps = as_tensor(x), as_tensor(y), as_tensor(eps)
+        device, dtype = placement(model, x)
+        if x.ndim < 2 or y.shape[:1] != x.shape[:1]:
+            raise ValueError(
+                f"x must be a batch of inputs and y must have one entry for each, but their shapes "
+                f"are {tuple(x.shape)} and {tuple(y.shape)}"
+            )
+        if eps.shape not in ((), x.shape[:1]) or not ((eps >= 0) & eps.isfinite()).all():
+            raise ValueError("eps must be a finite number, or one for each input, and not negative")
+        result = torch.empty_like(x, dtype=x.dtype if x.is_floating_point() else dtype)
+        exact = torch.promote_types(dtype, torch.float32)
+        low, high = (end.to(device, exact) for end in _checked_bounds(x, bounds))
+        eps = eps.expand(len(x)).to(device, exact)
+        bar = progress(len(x), "Attacking", "input")
+        with evaluating(model), seeded(seed, "attack", device), bar:
+            for start in range(0, len(x), size):
+                rows = slice(start, start + size)
+                centre = x[rows].to(device, exact).clamp(low, high)
+                ball = Ball(centre, eps[rows], norm, low, high)
+                result[rows] = search(ball, y[rows].to(device, copy=True))
+                bar.update(len(centre))
+    return result
+
+
+def _checked_bounds(x: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
+    if not x.isfinite().all():
+        raise ValueError("x holds NaN or infinity")
+    try:
+        low, high = (
+            as_tensor(end).to(x.device).double() for end in bounds or (-math.inf, math.inf)
+        )
+        low.expand(x.shape[1:]), high.expand(x.shape[1:])
+    except (TypeError, ValueError, RuntimeError):
+        raise ValueError("bounds must be a pair (low, high) that broadcasts to one input") from None
+    if not (low <= high).all():
+        raise ValueError("bounds must be a pair (low, high), but low is above high")
+    slack = ROUNDING * torch.maximum(*(end.nan_to_num(0, 0, 0).abs() for end in (low, high)))
+    if len(x) and ((x.amin(0) < low - slack) | (x.amax(0) > high + slack)).any():
+        raise ValueError(
+            f"x runs from {x.min():.6g} to {x.max():.6g}, which is outside bounds. Put any "
+            "normalisation inside the model, or pass the bounds of your inputs, or bounds=None."
+        )
+    return low, high

@@ -1,0 +1,81 @@
+"""Training that involves an attacker: the defender's loss, and the attacker's substitutes."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from robnb import training
+from robnb.attacks.bounded import pgd
+from robnb.attacks.objectives import cross_entropy, logits_of
+from robnb.attacks.threat import Bounds
+from robnb.runtime import Array, as_tensor, evaluating, placement, seeded
+from robnb.training import Recipe
+
+RECIPE = Recipe()
+
+
+@dataclass(frozen=True)
+class AdversarialLoss:
+    """Cross-entropy at the worst point that `pgd` finds. It cannot run in a CUDA graph."""
+
+    eps: float
+    norm: float = math.inf
+    bounds: Bounds = (0, 1)
+    steps: int = 5
+
+    def __call__(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        settings = self.eps, self.norm, self.bounds, self.steps, int(torch.randint(2**62, ()))
+        return training.cross_entropy(
+            model, pgd(model, x, y, *settings, objective=cross_entropy), y
+        )
+
+
+def _query(victim: nn.Module, x: Tensor) -> Tensor:
+    device = placement(victim, x)[0]
+    with evaluating(victim), torch.no_grad():
+        return torch.cat([logits_of(victim, part.to(device)) for part in x.split(500)]).to(x.device)
+
+
+def grey_box(
+    substitute: nn.Module, victim: nn.Module, x: Array, recipe: Recipe = RECIPE, seed: int = 0
+) -> None:
+    """Train `substitute` in place to give the `victim`'s class probabilities on `x`."""
+    x = as_tensor(x)
+    with seeded(seed, "queries", placement(victim, x)[0]):
+        answers = _query(victim, x).softmax(1).to(placement(substitute, x)[0])
+
+    def imitation(model: nn.Module, batch: Tensor, rows: Tensor) -> Tensor:
+        return functional.cross_entropy(model(batch), answers[rows])
+
+    training.fit(substitute, x, torch.arange(len(x)), recipe, imitation, seed)
+
+
+def black_box(
+    substitute: nn.Module,
+    victim: nn.Module,
+    x: Array,
+    recipe: Recipe = RECIPE,
+    seed: int = 0,
+    *,
+    doublings: int = 4,
+    step: float = 0.1,
+    bounds: Bounds = (0, 1),
+) -> int:
+    """Train `substitute` in place from the `victim`'s labels alone, and return the queries made.
+
+    After each training, the set doubles: every input takes a `step` towards the substitute's own
+    decision boundary, which is where a new label says most.
+    """
+    x = new = as_tensor(x)
+    y = torch.empty(0, dtype=torch.long, device=x.device)
+    with seeded(seed, "queries", placement(victim, x)[0]):
+        for doubling in range(doublings + 1):
+            y = torch.cat([y, _query(victim, new).argmax(1)])
+            training.fit(substitute, x, y, recipe, seed=seed + doubling)
+            if doubling < doublings:
+                new = pgd(substitute, x, y, step, math.inf, bounds, 1, seed)
+                x = torch.cat([x, new])
+    return len(x)

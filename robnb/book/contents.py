@@ -40,7 +40,7 @@ def find_root(writable: bool = False) -> Path:
         return Path(chosen).resolve()
     own = Path.cwd() / "robnb-book"
     for folder in (Path.cwd(), *Path.cwd().parents, PACKAGE.parent, own):
-        if (folder / "_toc.yml").is_file() and (folder / "book/records").is_dir():
+        if (folder / "_toc.yml").is_file() and (folder / "book/_static/robnb.css").is_file():
             return folder
     if not writable:
         return BUNDLED

@@ -93,7 +93,7 @@ def time_radii(noise, method):
     return [plain_ms, single_ms, batch_ms, plain_ms / single_ms, plain_ms / batch_ms]
 
 
-if measure:
+if measure and p.radii:
     cases = [(method, name) for method in ("NP", "DSRS") for name in NOISES]
     run.keep("radii", {f"{m}: {name}": time_radii(NOISES[name], m) for m, name in cases})
 columns = {"Plain (ms)": "{:.0f}", "Singly (ms)": "{:.2f}", "In a batch (ms)": "{:.3f}"}
@@ -136,16 +136,17 @@ def time_sampling(name, n, count):
         rivals[precision] = partial(smoothing.certify, model, x, noise, n, precision=precision)
     seconds = race(rivals, p.rounds)
     rates = [count * (n + 100) / seconds[rival] for rival in rivals]
-    return [count, n, *rates, rates[1] / rates[0], rates[2] / rates[0]]
+    return [name, count, n, *rates, rates[1] / rates[0], rates[2] / rates[0]]
 
 
 if measure:
     cases = zip(p.networks, p.samples, p.inputs, strict=True)
-    run.keep("sampling", {name: time_sampling(name, n, count) for name, n, count in cases})
+    run.keep("sampling", [time_sampling(*case) for case in cases])
 columns = dict.fromkeys(["Inputs", "n", "Cohen's loop", "Given", "Half"], "{:,.0f}")
 columns |= {"Gain, given": "{:.1f}×", "Gain, half": "{:.1f}×"}
 for caption, rows in run.measurements("sampling").items():
-    page.table(pd.DataFrame(rows, list(columns)).T, f"Noisy samples a second. {caption}", columns)
+    table = pd.DataFrame(rows, columns=["Network", *columns]).set_index("Network")
+    page.table(table, f"Noisy samples a second. {caption}", columns)
 
 # %% [markdown]
 # The gains have four sources. Inputs share one drawing of the noise, which matters when the network
@@ -153,6 +154,9 @@ for caption, rows in run.measurements("sampling").items():
 # with the channels last. And in half precision, BatchNorm, sums and ReLUs disappear into the
 # convolutions. At the given precision the network's own arithmetic must stay as it is, which limits
 # the gain on large networks.
+#
+# Rewriting a deep network takes a few tenths of a second, which shows in short calls. To pay it
+# once, pass `smoothing.half_precision(model, shape)` as the model.
 
 # %% tags=["remove-cell"]
 run.finish()

@@ -43,7 +43,7 @@ def table(
     cells = frame.astype(object)
     for name, style in forms.items():
         cells[name] = [c if isinstance(c, str) else style.format(c) for c in frame[name]]
-    display(HTML(table_html(cells.mask(frame.isna(), ""), caption, folded)))
+    display(HTML(table_html(cells.mask(frame.isna().to_numpy(), ""), caption, folded)))
 
 
 def table_html(frame: pd.DataFrame, caption: str, folded: str | None, text: bool = False) -> str:

@@ -114,7 +114,7 @@ class Runner:
 
     def run(self, jobs: Sequence[Job]) -> list[Outcome]:
         """Run every job, past any failure. Timings run last and alone."""
-        self.commit = _commit(jobs[0].chapter.root) if self.record else ""
+        self.commit = os.environ.get("ROBNB_COMMIT") or _commit(jobs[0].chapter.root)
         timed = [job for job in jobs if job.chapter.is_benchmark and job.measure]
         return self._batch([job for job in jobs if job not in timed], self.workers) + self._batch(
             timed, 1

@@ -2,12 +2,11 @@
 PYTHON ?= python3
 JOBS ?= 2
 
-ifeq ($(CONDA_DEFAULT_ENV),robnb)
-RUN := python -m
-else
-RUN := .venv/bin/python -m
-READY := .venv/.ready
-endif
+ENV := $(if $(filter robnb,$(CONDA_DEFAULT_ENV)),$(CONDA_PREFIX),.venv)
+RUN := $(ENV)/bin/python -m
+READY := $(ENV)/.ready
+# These pin old versions of libraries that we share, and work with the current ones.
+UNPINNED := torchattacks==3.5.1
 
 .PHONY: book test lint lab clean
 
@@ -31,7 +30,8 @@ lab: $(READY)
 clean:
 	rm -rf _build
 
-.venv/.ready: pyproject.toml Makefile
-	$(PYTHON) -m venv .venv
+$(READY): pyproject.toml Makefile
+	test -x $(ENV)/bin/python || $(PYTHON) -m venv $(ENV)
 	$(RUN) pip install --editable ".[lab,test]"
+	$(RUN) pip install --no-deps $(UNPINNED)
 	touch $@

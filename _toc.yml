@@ -1,6 +1,9 @@
 format: jb-book
 root: index
 parts:
+  - caption: Attacks
+    chapters:
+      - file: attacks/threats
   - caption: Randomized smoothing
     chapters:
       - file: smoothing/esg
@@ -8,6 +11,7 @@ parts:
       - file: smoothing/sampling
   - caption: Benchmarks
     chapters:
+      - file: benchmarks/attacks
       - file: benchmarks/smoothing
   - caption: Reference
     chapters:

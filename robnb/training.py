@@ -25,6 +25,7 @@ class Recipe:
     by up to that many pixels and mirror half of them. On a GPU, `mixed_precision` computes in
     bfloat16, and `cuda_graph` replays each step without Python. That is several times faster for
     small networks, but freezes Python-side branches and random numbers in the model and the loss.
+    A loss opts out with the attribute `capturable = False`.
     """
 
     epochs: int = 10
@@ -138,7 +139,7 @@ class _Step:
 
     def __call__(self, loss: Loss, x: Tensor, y: Tensor, rate: float) -> Tensor:
         self.rate.fill_(rate)
-        if self.stream is None:
+        if self.stream is None or not getattr(loss, "capturable", True):
             return self.update(loss, x, y)
         self.seen = self.seen + 1 if loss == self.loss else 0
         self.loss = loss

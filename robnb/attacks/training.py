@@ -19,12 +19,13 @@ RECIPE = Recipe()
 
 @dataclass(frozen=True)
 class AdversarialLoss:
-    """Cross-entropy at the worst point that `pgd` finds. It cannot run in a CUDA graph."""
+    """Cross-entropy at the worst point that `pgd` finds."""
 
     eps: float
     norm: float = math.inf
     bounds: Bounds = (0, 1)
     steps: int = 5
+    capturable = False  # The attack branches on its results, which a CUDA graph cannot.
 
     def __call__(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         settings = self.eps, self.norm, self.bounds, self.steps, int(torch.randint(2**62, ()))

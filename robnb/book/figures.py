@@ -19,6 +19,12 @@ from robnb.smoothing import Curve
 BLUE, ORANGE, GREEN, RED = "#0072b2", "#e69f00", "#009e73", "#d55e00"
 SKY, PINK, BLACK, GREY = "#56b4e9", "#cc79a7", "#222222", "#8a8a8a"
 COLOURS = {
+    "Random": GREY,
+    "FGSM": ORANGE,
+    "PGD": RED,
+    "MIM": PINK,
+    "SPSA": GREEN,
+    "CW": BLUE,
     "np": BLACK,
     "dsrs": BLUE,
     "tilted": RED,

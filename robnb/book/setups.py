@@ -87,6 +87,14 @@ SETUPS = {
         "digits, MLP", "digits", (1, 28, 28), 4000, 1000, models.mlp,
         Recipe(40, 200, 1e-2, 0.05, cuda_graph=True), k=386,
     ),
+    "digits-convnet": Setup(
+        "digits, ConvNet", "digits", (1, 28, 28), 4000, 1000, models.convnet,
+        Recipe(10, 100, 5e-3, 0.05, cuda_graph=True), k=386,
+    ),
+    "mnist-convnet": Setup(
+        "MNIST, ConvNet", "mnist", (1, 28, 28), 60_000, 10_000, models.convnet,
+        Recipe(8, 500, 5e-3, 0.05, cuda_graph=True), k=380,
+    ),
     "cifar10-resnet10": Setup(
         "CIFAR-10, ResNet-10", "cifar10", (3, 32, 32), 30_000, 10_000, models.resnet10,
         Recipe(80, 500, 6e-3, 0.1, shift=3, flip=True, cuda_graph=True), k=1530,

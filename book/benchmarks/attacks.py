@@ -1,0 +1,159 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#     notebook_metadata_filter: -jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Attacks benchmark
+#
+# An attack is better if it fools more inputs in the same number of steps, or the same inputs in
+# less time. This page measures both against Foolbox and torchattacks, in one process and in turns.
+# It is drawn from records, which these commands make:
+#
+# ```bash
+# robnb run benchmarks/attacks --record                  # on a CPU
+# robnb run benchmarks/attacks --record --profile full   # on a GPU
+# ```
+
+# %% tags=["parameters", "remove-cell"]
+profile = "quick"  # Or "full" on a GPU.
+changes = {}
+measure = True  # False only draws the records.
+
+# %% tags=["hide-input"]
+import math
+from functools import partial
+
+import pandas as pd
+import torch
+
+from robnb import attacks, training
+from robnb.book import notebook, page, setups
+from robnb.book.timing import race
+from robnb.runtime import default_device
+
+run = notebook.start("benchmarks/attacks", profile, changes)
+p = run.p
+victims = {}
+if measure:
+    import foolbox
+    import torchattacks
+
+    for setup in (setups.setup(name, p.effort) for name in p.setups):
+        x, y = (part.to(default_device()) for part in setup.test_set(p.images))
+        for kind, loss in (
+            ("standard", training.cross_entropy),
+            ("defended", attacks.AdversarialLoss(0.1)),
+        ):
+            victims[f"{setup.title}, {kind}"] = setup.trained(loss, 0), x, y
+
+# %% [markdown]
+# ## With a budget
+#
+# The budget is the median distance to the decision boundary, where success is least certain. The
+# peers' steps add up to 2.5 times the budget, and they climb the cross-entropy, which is their
+# default. *Fooled* is at equal steps. For the *gain*, we take the fewest steps, from 1, 2, 3, 5,
+# 10, 20 and 40, at which ours with `stop_early` fools as many inputs as the better peer, and divide
+# the faster peer's time by ours. A dash means that we never matched it. The targets are to fool no
+# fewer, and a gain of 2×.
+
+
+# %% tags=["hide-input"]
+def peers(name, model, x, y, eps):
+    step, wrapped = 2.5 / p.steps, foolbox.PyTorchModel(model, (0, 1), x.device)
+    first, second = {
+        "PGD, ℓ∞": (foolbox.attacks.LinfPGD, torchattacks.PGD),
+        "PGD, ℓ₂": (foolbox.attacks.L2PGD, torchattacks.PGDL2),
+        "MIM, ℓ∞": (foolbox.attacks.LinfMomentumIterativeFastGradientMethod, torchattacks.MIFGSM),
+    }[name]
+    return {
+        "foolbox": lambda: first(steps=p.steps, rel_stepsize=step).run(wrapped, x, y, epsilon=eps),
+        "torchattacks": lambda: second(model, eps, step * eps, p.steps)(x, y),
+    }
+
+
+def fooled(model, found, y):
+    return (attacks.margins(model, found, y) > 0).double().mean().item()
+
+
+def compare(name, model, x, y):
+    torch.manual_seed(0)
+    attack, norm = getattr(attacks, name[:3].lower()), 2 if "₂" in name else math.inf
+    eps = (
+        attacks.smallest_distance(model, x, y, 10, norm, steps=5, tolerance=0.2)
+        .distance.median()
+        .item()
+    )
+    rivals = peers(name, model, x, y, eps)
+    shares = [fooled(model, call(), y) for call in rivals.values()]
+    ours = partial(attack, model, x, y, eps, norm, stop_early=True)
+    row = [*shares, fooled(model, ours(steps=p.steps), y)]
+    for steps in 1, 2, 3, 5, 10, 20, 40:
+        if fooled(model, ours(steps=steps), y) >= max(shares):
+            seconds = race(rivals | {"ours": partial(ours, steps=steps)}, p.rounds)
+            return [*row, steps, min(seconds[peer] for peer in rivals) / seconds["ours"]]
+    return [*row, "–", "–"]
+
+
+if measure:
+    cases = [(victim, name) for victim in victims for name in ("PGD, ℓ∞", "PGD, ℓ₂", "MIM, ℓ∞")]
+    run.keep("bounded", {f"{v}: {name}": compare(name, *victims[v]) for v, name in cases})
+columns = dict.fromkeys(["Fooled, Foolbox", "Fooled, torchattacks", "Fooled, ours"], "{:.1%}")
+columns |= {"Steps to match": "{:.0f}", "Gain": "{:.1f}×"}
+for caption, rows in run.measurements("bounded").items():
+    page.table(pd.DataFrame(rows, list(columns)).T, caption, columns)
+
+# %% [markdown]
+# ## Carlini and Wagner
+#
+# Foolbox gets six rounds of bisection, from $c = 0.1$ at rate 0.1. torchattacks does not search for
+# $c$, so it gets the same number of steps at $c = 10$. Ours runs at its defaults. The distance is
+# the median over the inputs, with a failure counted as infinite, and the gain is over the peer with
+# the smaller distance.
+
+
+# %% tags=["hide-input"]
+def compare_cw(model, x, y):
+    wrapped, found = foolbox.PyTorchModel(model, (0, 1), x.device), {}
+    theirs = foolbox.attacks.L2CarliniWagnerAttack(6, p.cw_steps, 0.1, initial_const=0.1)
+    calls = {
+        "foolbox": lambda: theirs.run(wrapped, x, y),
+        "torchattacks": lambda: torchattacks.CW(model, 10, 0, 6 * p.cw_steps, 0.1)(x, y),
+        "ours": lambda: attacks.cw(model, x, y),
+    }
+    seconds = race(
+        {name: lambda name=name: found.update({name: calls[name]()}) for name in calls}, 1
+    )
+    distance = {
+        name: (a - x)
+        .flatten(1)
+        .norm(dim=1)
+        .where(attacks.margins(model, a, y) >= 0, math.inf)
+        .median()
+        .item()
+        for name, a in found.items()
+    }
+    better = min(["foolbox", "torchattacks"], key=distance.get)
+    shown = [value if value < math.inf else "failed" for value in distance.values()]
+    return [*shown, seconds[better] / seconds["ours"]]
+
+
+if measure:
+    run.keep("cw", {name: compare_cw(*victim) for name, victim in victims.items()})
+columns = dict.fromkeys(["Distance, Foolbox", "Distance, torchattacks", "Distance, ours"], "{:.3f}")
+columns["Gain"] = "{:.1f}×"
+for caption, rows in run.measurements("cw").items():
+    page.table(pd.DataFrame(rows, list(columns)).T, caption, columns)
+
+# %% tags=["remove-cell"]
+run.finish()

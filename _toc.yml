@@ -4,6 +4,10 @@ parts:
   - caption: Attacks
     chapters:
       - file: attacks/threats
+  - caption: Generative classifiers
+    chapters:
+      - file: generative/bayes
+      - file: generative/detection
   - caption: Randomized smoothing
     chapters:
       - file: smoothing/esg
@@ -12,6 +16,7 @@ parts:
   - caption: Benchmarks
     chapters:
       - file: benchmarks/attacks
+      - file: benchmarks/generative
       - file: benchmarks/smoothing
   - caption: Reference
     chapters:

@@ -32,6 +32,7 @@ def ascend(
     rows, velocity = torch.arange(len(x), device=x.device), torch.zeros_like(x)
     for size in [*sizes, None]:
         value, gradient = slope(score, x, y) if size else (score(x, y), x)
+        value = value.to(highest.dtype)
         better = value > highest[rows]
         best[rows] = torch.where(each(better, x), x, best[rows])
         highest[rows] = torch.where(better, value, highest[rows])

@@ -25,7 +25,8 @@ def _regression(claim: Claim) -> str:
 def announce(outcome: Outcome) -> None:
     """Print one line as a chapter ends."""
     state = "passed" if outcome.passed else "FAILED"
-    print(f"{outcome.job.chapter.name} {state} in {outcome.seconds:.0f} s", flush=True)
+    cause = f": {outcome.error}" if outcome.error else ""
+    print(f"{outcome.job.chapter.name} {state} in {outcome.seconds:.0f} s{cause}", flush=True)
 
 
 def summarise(outcomes: Sequence[Outcome]) -> None:

@@ -39,6 +39,21 @@ class Setup:
     def d(self) -> int:
         return math.prod(self.shape)
 
+    def cut(self, effort: float) -> "Setup":
+        """Return this setup with its epochs and its training images both cut to `effort`."""
+        if not 0 < effort <= 1:
+            raise ValueError(f"effort must be above 0 and at most 1, not {effort}")
+
+        def shorter(recipe: Recipe) -> Recipe:
+            return replace(recipe, epochs=math.ceil(recipe.epochs * effort))
+
+        return replace(
+            self,
+            train_images=math.ceil(self.train_images * effort),
+            recipe=shorter(self.recipe),
+            fine_tuning=self.fine_tuning and shorter(self.fine_tuning),
+        )
+
     def test_set(self, count: int) -> tuple[Tensor, Tensor]:
         """Return `count` evenly spaced test inputs and their labels."""
         if whole_number("images", count) > self.test_images:
@@ -113,19 +128,7 @@ SETUPS = {
 
 
 def setup(name: str, effort: float = 1.0) -> Setup:
-    """Return the setup `name`, with its epochs and its training images both cut to `effort`."""
+    """Return the setup `name`, cut to `effort`."""
     if name not in SETUPS:
         raise unknown("setup", name, SETUPS)
-    if not 0 < effort <= 1:
-        raise ValueError(f"effort must be above 0 and at most 1, not {effort}")
-    whole = SETUPS[name]
-
-    def cut(recipe: Recipe) -> Recipe:
-        return replace(recipe, epochs=math.ceil(recipe.epochs * effort))
-
-    return replace(
-        whole,
-        train_images=math.ceil(whole.train_images * effort),
-        recipe=cut(whole.recipe),
-        fine_tuning=whole.fine_tuning and cut(whole.fine_tuning),
-    )
+    return SETUPS[name].cut(effort)

@@ -1,0 +1,376 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#     notebook_metadata_filter: -jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # 2. Classifying by Bayes' rule
+#
+# An ordinary classifier learns what tells the classes apart, and nothing else. It may rely on any
+# pixel that happens to help, and an attacker can push on all of those at once. A *generative*
+# classifier learns what each class looks like, and asks which one best explains the whole input.
+# Is that harder to fool?
+#
+# Li, Bradshaw and Sharma (2019) answer yes, if the generative model is good. You will learn
+#
+# - seven ways to join an input, its class and a hidden cause into one model;
+# - how to apply Bayes' rule when the integral that it needs cannot be done;
+# - which of the seven resist attacks, and for how long;
+# - how much of that rests on one number, the variance of the likelihood.
+
+# %% tags=["parameters", "remove-cell"]
+profile = "quick"  # Or "full", or "paper".
+changes = {}  # Your own values for the parameters below, such as {"eps": 0.05}.
+
+# %% tags=["hide-input"]
+import numpy as np
+import pandas as pd
+import torch
+
+from robnb import attacks, generative, training
+from robnb.book import figures, notebook, page, zoo
+from robnb.generative import baselines
+
+run = notebook.start("generative/bayes", profile, changes)
+p = run.p
+
+# %% [markdown]
+# ## Two ways to classify
+#
+# A *discriminative* classifier models $p(y \mid x)$, the probability of the class $y$ given the
+# input $x$. A generative one models the joint density $p(x, y)$, and applies Bayes' rule:
+#
+# $$
+# p(y \mid x) = \frac{p(x, y)}{\sum_c p(x, c)} .
+# $$
+#
+# Here is the smallest case in which they differ. Two classes lie far apart along $x_1$, with a
+# little overlap. They also differ by a hair along $x_2$, with no overlap at all. Logistic
+# regression seizes on the hair, because it is the better cue. The generative classifier models each
+# class as a round Gaussian, with the same variance in every direction, so a hair counts for a hair.
+
+# %%
+torch.manual_seed(p.seed)
+side = torch.arange(400) % 2
+points = (2 * side[:, None] - 1) * torch.tensor([1, 0.1]) + torch.randn(400, 2) * torch.tensor(
+    [0.6, 0.02]
+)
+
+logistic = torch.nn.Linear(2, 2)
+training.fit(logistic, points, side, training.Recipe(epochs=100, rate=0.3))
+means = torch.stack([points[side == c].mean(0) for c in (0, 1)])
+rules = {"Discriminative": logistic, "Generative": lambda x: -torch.cdist(x, means).square()}
+
+# %% tags=["hide-input"]
+across, up = torch.linspace(-3, 3, 300), torch.linspace(-1, 1, 100)
+axes = figures.panels(2, height=1.9, sharey=True)
+for ax, (name, rule) in zip(axes, rules.items(), strict=True):
+    region = rule(torch.cartesian_prod(across, up)).argmax(1).view(300, 100).T
+    ax.contourf(across, up, region, [-1, 0.5, 2], colors=["#fbe9c6", "#d3e9f7"])
+    ax.scatter(*points.T, s=3, c=np.where(side, figures.BLUE, figures.RED))
+    ax.set(title=name, xlabel="$x_1$", xlim=(-3, 3), aspect=1)
+    ax.grid(False)
+axes[0].set_ylabel("$x_2$")
+figures.show(
+    axes[0],
+    """The discriminative boundary is more accurate, and close to every point. The generative one
+    makes a few mistakes, and keeps its distance from most points.""",
+)
+
+# %% [markdown]
+# Keep this picture in mind. The robustness on the right came from an *assumption*, that noise is
+# large in every direction, and it was paid for in accuracy.
+#
+# ## Seven models
+#
+# A digit is not a round Gaussian. But it may be one *given* a hidden cause $z$, which holds its
+# slant and thickness and style. With three variables, there are several ways to say which depends
+# on which.
+
+# %% tags=["hide-input"]
+axes = figures.panels(7, height=1.45)
+place = {"z": np.array([0.5, 0.85]), "x": np.array([0.15, 0.2]), "y": np.array([0.85, 0.2])}
+for ax, (name, parents) in zip(axes, generative.PARENTS.items(), strict=True):
+    for child, of in parents.items():
+        for parent in of:
+            arrow = {"arrowstyle": "-|>", "shrinkA": 9, "shrinkB": 9, "color": figures.BLACK}
+            ax.annotate("", place[child], place[parent], arrowprops=arrow)
+    for variable, at in place.items():
+        circle = {"boxstyle": "circle", "fc": "white" if variable == "z" else "#dddddd"}
+        ax.text(*at, f"${variable}$", ha="center", va="center", bbox=circle)
+    ax.set_title(name, color=figures.COLOURS[name], weight="bold")
+    ax.axis("off")
+figures.show(axes[0], "Each arrow runs from a parent to its child. Only z is never observed.")
+
+# %% [markdown]
+# The first letter says whether the class generates the input (G) or is read off it (D). The second
+# says whether the graph is fully connected (F), or has $z$ as a bottleneck between $x$ and $y$ (B).
+# The third names the root. For example, GBZ is $p(z)\, p(y \mid z)\, p(x \mid z)$. Each factor with
+# parents is a network, and $p(x \mid \cdot)$ is Gaussian around that network's output, with a
+# variance of 0.5 in each pixel. DFX and DBX have no density for $x$ at all.
+#
+# ## Bayes' rule by importance sampling
+#
+# We need $p(x, y) = \int p(x, y, z)\, dz$. Almost no $z$ explains a given digit, so sampling $z$
+# blindly is hopeless. An *encoder* $q(z \mid x, y)$ learns where to look.
+#
+# ```{prf:theorem} Importance sampling, and the evidence lower bound
+# :label: importance-sampling
+# Draw $z$ from $q(z \mid x, y)$, and let $w = p(x, y, z) / q(z \mid x, y)$. Then
+#
+# $$
+# \mathbb E\, w = p(x, y) \qquad \text{and} \qquad \mathbb E \log w \le \log p(x, y).
+# $$
+# ```
+#
+# The first holds because $q$ cancels, and the second follows from it because the logarithm is
+# concave. Training raises $\mathbb E \log w$ at the true class, and has no other loss. Prediction
+# averages $w$ over ten draws for each class.
+
+# %% tags=["remove-input"]
+page.source(generative.LatentClassifier.importance_sample)
+
+# %% [markdown]
+# The paper draws fresh noise for each class. We give all the classes the same noise. Each estimate
+# keeps its distribution, but luck then cancels when we compare them. A third choice is to use no
+# noise at all, and put $z$ at the encoder's mean.
+#
+# We train the seven, and the paper's baseline: a Bayesian neural network (BNN), approximated by
+# leaving dropout on and averaging ten passes.
+
+# %%
+models = {name: zoo.trained(p.dataset, name, p.effort, p.seed) for name in zoo.NAMES}
+(x, y), _ = zoo.test_halves(p.dataset, p.clean)
+
+torch.manual_seed(p.seed)
+clean = {"shared": {name: training.accuracy(model, x, y) for name, model in models.items()}}
+for estimator in "independent", "mean":
+    views = {name: models[name].using(estimator) for name in generative.PARENTS}
+    clean[estimator] = {name: training.accuracy(view, x, y) for name, view in views.items()}
+
+# %% tags=["remove-input"]
+run.keep("clean", dict(title=zoo.title(p.dataset), count=len(x), accuracy=clean))
+for label, result in run.both("clean").items():
+    caption = (
+        f"{label} ({result['title']}): accuracy on {result['count']} clean inputs, by estimator."
+    )
+    page.table(pd.DataFrame(result["accuracy"], zoo.NAMES).T, caption, "{:.1%}")
+with torch.no_grad():
+    gaps = []
+    for name in generative.PARENTS:
+        model = models[name]
+        no_noise = model.flatten(x[:2]).new_zeros(1, 2, model.classes, model.latent)
+        literal = baselines.literal_log_joint(model, x[:2], no_noise)
+        gaps.append(((zoo.steady(model).log_joint(x[:2]) - literal).norm() / literal.norm()).item())
+run.theorem(
+    "estimator-is-literal",
+    "The broadcast estimator equals a literal, class-by-class one.",
+    measure="Largest relative difference, with room for a GPU's rounding",
+    value=max(gaps),
+    form="{:.0e}",
+    holds=(0, 1e-3),
+)
+run.claim(
+    "all-learn",
+    "All eight classify at least 90% of clean digits.",
+    source="This book",
+    measure="Lowest accuracy",
+    value=min(clean["shared"].values()),
+    form="{:.1%}",
+    holds=(0.9, 1),
+    expect={"quick": (0.88, 0.96)},
+)
+
+# %% [markdown]
+# ## Under attack
+#
+# These classifiers are random, and noise in the gradient is a classic way to *look* robust (see
+# chapter 1). So the attacker works on the noiseless form of each latent model. The result is then
+# scored by the real classifier, with fresh draws.
+
+
+# %%
+def attacked(attack, model, eps, count, **options):
+    """Return the first `count` test inputs, attacked through the steady form of `model`."""
+    return attack(zoo.steady(model), x[:count], y[:count], eps, seed=p.seed, **options)
+
+
+def accuracy(model, inputs):
+    return (attacks.margins(model, inputs, y[: len(inputs)], p.seed) <= 0).double().mean().item()
+
+
+plans = {
+    "FGSM": (attacks.fgsm, p.images, {}),
+    "PGD": (attacks.pgd, p.images, {"steps": p.steps}),
+    "MIM": (attacks.mim, p.images, {"steps": p.steps}),
+    "SPSA": (attacks.spsa, p.few, {"steps": p.steps, "pairs": p.pairs}),
+}
+curves = {title: {} for title in [*plans, "CW"]}
+lengths = np.linspace(0, 3, 31)
+for name, model in models.items():
+    for title, (attack, count, options) in plans.items():
+        found = [x[:count], *(attacked(attack, model, eps, count, **options) for eps in p.budgets)]
+        curves[title][name] = [accuracy(model, inputs) for inputs in found]
+    nearest = attacks.cw(zoo.steady(model), x[: p.few], y[: p.few], steps=p.steps, seed=p.seed)
+    distance = (nearest - x[: p.few]).flatten(1).norm(dim=1)
+    failed = (distance == 0) & (attacks.margins(zoo.steady(model), nearest, y[: p.few]) <= 0)
+    curves["CW"][name] = [((distance > r) | failed).double().mean().item() for r in lengths]
+
+# %% tags=["hide-input"]
+run.keep("curves", dict(budgets=[0, *p.budgets], counts=[p.images, p.few], of=curves))
+for label, result in run.both("curves").items():
+    axes = figures.panels(3, rows=2, height=4.9, sharey=True)
+    for ax, title in zip(axes, curves, strict=False):
+        for name in zoo.NAMES:
+            style = {"color": figures.COLOURS[name], "ls": "-" if name in zoo.GENERATIVE else "--"}
+            at = lengths if title == "CW" else result["budgets"]
+            ax.plot(at, 100 * np.array(result["of"][title][name]), label=name, **style)
+        ax.set(
+            title=title, xlabel=r"$\ell_2$ distance" if title == "CW" else "budget in each pixel"
+        )
+    for ax in axes[::3]:
+        ax.set(ylabel="accuracy (%)", ylim=(0, 102))
+    axes[-1].axis("off")
+    axes[-1].legend(*axes[0].get_legend_handles_labels(), loc="center", ncols=2)
+    many, few = result["counts"]
+    figures.show(
+        axes[0],
+        f"""{label}. The generative models (solid) hold out longer, least clearly in ℓ₂.
+        All fall in the end. The top
+        row has {many} inputs and the bottom {few}, so standard errors reach {50 / many**0.5:.0f}
+        and {50 / few**0.5:.0f} points. CW's distances are to the noiseless models' boundaries.""",
+    )
+
+# %% [markdown]
+# Do the same inputs fool different models? We attack each model with PGD, and show the result to
+# all the others. If some other model's attack worked better than a model's own, that would be a
+# sign of gradient masking.
+
+# %%
+sources = {
+    name: attacked(attacks.pgd, m, p.eps, p.images, steps=p.steps) for name, m in models.items()
+}
+matrix = attacks.transfer(models, sources, y[: p.images], seed=p.seed)
+worst = {
+    name: accuracy(model, attacks.worst_case(zoo.steady(model), [*sources.values()], y[: p.images]))
+    for name, model in models.items()
+}
+
+# %% tags=["remove-input"]
+run.keep("transfer", [*matrix.to_numpy(), list(worst.values())])
+for label, rows in run.both("transfer").items():
+    table = pd.DataFrame(rows, [*(f"From {name}" for name in zoo.NAMES), "Worst case"], zoo.NAMES)
+    caption = f"{label}: each model's accuracy (columns) on the inputs made for each model (rows)."
+    page.table(table, caption, "{:.0%}")
+others = [name for name in zoo.NAMES if name not in zoo.GENERATIVE]
+run.claim(
+    "generative-lead",
+    "Generative classifiers are more robust on digits.",
+    source="Li et al.",
+    measure=f"Lead of the worst generative model over the best other, at a budget of {p.eps}",
+    value=100 * (min(worst[name] for name in zoo.GENERATIVE) - max(worst[name] for name in others)),
+    form="{:+.0f} points",
+    holds=(10, np.inf),
+    partly=(0, 10),
+    expect={"quick": (3, 40)},
+)
+run.claim(
+    "graph-matters",
+    "The graphical model matters, and not just having a density for x.",
+    source="Li et al.",
+    measure="GFZ's lead over DFZ, which has the same variables and a decoder",
+    value=100 * (worst["GFZ"] - worst["DFZ"]),
+    form="{:+.0f} points",
+    holds=(10, np.inf),
+    partly=(0, 10),
+    expect={"quick": (15, 60)},
+)
+
+# %% [markdown]
+# ## Where it breaks
+#
+# The example in the plane was robust because it assumed large noise. So do these models: a variance
+# of 0.5 is enormous for pixels in $[0, 1]$. It makes the model ignore all but the coarse shape of a
+# digit. A smaller variance is a *better* model of the data. What does it do to robustness?
+
+# %%
+by_variance = {}
+for variance in 0.5, *p.variances:
+    model = zoo.trained(p.dataset, "GBZ", p.effort, p.seed, variance)
+    found = attacked(attacks.pgd, model, p.eps, p.images, steps=p.steps)
+    by_variance[f"Variance {variance}"] = [accuracy(model, x), accuracy(model, found)]
+
+# %% tags=["remove-input"]
+run.keep("variance", by_variance)
+for label, rows in run.both("variance").items():
+    table = pd.DataFrame(rows, ["Clean", "Under PGD"])
+    page.table(table, f"{label}: GBZ's accuracy as its likelihood narrows.", "{:.0%}")
+robust = [row[1] for row in by_variance.values()]
+run.claim(
+    "variance-decides",
+    "Most of the robustness comes from the large variance.",
+    source="This book",
+    measure="Accuracy under PGD that is lost at the smallest variance",
+    value=100 * (robust[0] - robust[-1]),
+    form="{:.0f} points",
+    holds=(15, np.inf),
+    expect={"quick": (15, 55)},
+)
+
+# %% [markdown]
+# So the lead is real, but it does not come for free with Bayes' rule. It belongs to a model that is
+# told to distrust fine detail. That suits digits, whose classes differ in coarse shape. On natural
+# images, Li et al. found that generative classifiers have worse clean accuracy. And a larger budget
+# defeats them all, which is why the next chapter tries to *detect* the attack.
+#
+# ## What held
+
+# %% tags=["remove-input"]
+run.finish()
+
+# %% [markdown]
+# The `paper` profile attacks 5,000 inputs, with 2,000 pairs of queries in each step of SPSA. Allow
+# days on one GPU. It keeps the trained networks, but not the attacks, if it is interrupted.
+#
+# ## Exercises
+#
+# ```{exercise}
+# :label: one-draw
+# Predict with GBZ from a single draw of $z$. Which suffers more, shared or independent noise?
+# ```
+#
+# ```{solution} one-draw
+# :class: dropdown
+# Independent noise. The classes' scores then differ by luck as well as by merit.
+# ```
+
+# %% tags=["hide-cell"]
+for estimator in "shared", "independent":
+    print(f"{estimator}: {accuracy(models['GBZ'].using(estimator, 1), x):.1%}")
+
+# %% [markdown]
+# ```{exercise}
+# :label: noisy-gradients
+# Attack GBZ through its random form, with one independent draw in each step. Does it look more or
+# less robust than above?
+# ```
+#
+# ```{solution} noisy-gradients
+# :class: dropdown
+# More, and falsely so. The attack follows noise, and keeps whichever point had a lucky draw.
+# ```
+
+# %% tags=["hide-cell"]
+noisy = models["GBZ"].using("independent", 1)
+found = attacks.pgd(noisy, x[: p.images], y[: p.images], p.eps, steps=p.steps)
+print(f"{accuracy(models['GBZ'], found):.0%}, against {matrix.loc['GBZ', 'GBZ']:.0%}")

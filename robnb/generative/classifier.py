@@ -1,0 +1,200 @@
+"""Seven latent-variable classifiers, which are one class over a table of parents."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from robnb import training
+from robnb.attacks.objectives import check_labels
+from robnb.generative.networks import Factor, convolutional_head, convolutional_trunk
+from robnb.runtime import Array, as_tensor, whole_number
+
+# The parents of each variable. A root z is standard normal, and a root y is uniform. DFX and DBX
+# condition on x, and have no density for it.
+PARENTS = {
+    "GFZ": {"z": "", "y": "z", "x": "zy"},
+    "GFY": {"y": "", "z": "y", "x": "zy"},
+    "GBZ": {"z": "", "y": "z", "x": "z"},
+    "GBY": {"y": "", "z": "y", "x": "z"},
+    "DFZ": {"z": "", "x": "z", "y": "zx"},
+    "DFX": {"z": "x", "y": "zx"},
+    "DBX": {"z": "x", "y": "z"},
+}
+ESTIMATORS = "shared", "independent", "mean"
+Values = dict[str, Tensor]
+
+
+class LatentClassifier(nn.Module):
+    """A model of an input x, its class y and a latent z, which classifies by Bayes' rule.
+
+    `name` is a key of `PARENTS`. Prediction takes `samples` draws of z for each class. The
+    `estimator` "shared" gives the classes the same noise, "independent" is the paper's, and "mean"
+    uses the encoder's mean, which is deterministic and fast but no longer estimates p(x, y).
+    x is Gaussian with a fixed `variance`, around a mean in [0, 1] unless `bounded` is false. With
+    `channels`, the networks that read and draw images are convolutional.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        input_shape: Sequence[int] = (1, 28, 28),
+        classes: int = 10,
+        samples: int = 10,
+        *,
+        estimator: str = "shared",
+        variance: float = 0.5,
+        latent: int = 32,
+        hidden: int = 256,
+        channels: Sequence[int] = (),
+        bounded: bool = True,
+    ) -> None:
+        super().__init__()
+        if name not in PARENTS:
+            raise ValueError(f"name must be one of {', '.join(PARENTS)}, not {name!r}")
+        if not 0 < variance < math.inf:
+            raise ValueError(f"variance must be positive and finite, not {variance}")
+        if channels and len(input_shape) != 3:
+            raise ValueError("channels needs an input_shape of (channels, height, width)")
+        self.name, self.input_shape, self.variance = name, tuple(input_shape), variance
+        self.classes, self.bounded = whole_number("classes", classes, 2), bounded
+        self._set_estimator(estimator, samples)
+        self.latent, d = whole_number("latent", latent), math.prod(input_shape)
+        sizes = {"x": hidden if channels else d, "y": self.classes, "z": latent}
+
+        def factor(child: str, parents: str) -> Factor:
+            outputs = {"x": d, "y": self.classes, "z": 2 * latent}[child]
+            draws, reads = bool(channels) and child == "x", bool(channels) and "x" in parents
+            return Factor(
+                {parent: sizes[parent] for parent in parents},
+                hidden,
+                convolutional_head(input_shape, channels, hidden)
+                if draws
+                else nn.Linear(hidden, outputs),
+                2 if channels and (name, child) == ("GBZ", "y") else 1,
+                convolutional_trunk(input_shape, channels, hidden) if reads else None,
+            )
+
+        self.encoder = factor("z", "xy")
+        self.factors = nn.ModuleDict({v: factor(v, of) for v, of in PARENTS[name].items() if of})
+
+    def _set_estimator(self, estimator: str, samples: int) -> None:
+        if estimator not in ESTIMATORS:
+            raise ValueError(f"estimator must be one of {', '.join(ESTIMATORS)}, not {estimator!r}")
+        self.estimator, self.samples = estimator, whole_number("samples", samples)
+
+    def using(self, estimator: str = "shared", samples: int = 10) -> "LatentClassifier":
+        """Return a view of this model, with the same weights, that predicts in another way."""
+        view = copy.copy(self)
+        view._set_estimator(estimator, samples)
+        return view
+
+    @property
+    def has_density(self) -> bool:
+        return "x" in self.factors
+
+    def forward(self, x: Array) -> Tensor:
+        """Return log p(y | x), of shape (batch, classes)."""
+        return self.log_joint(x).log_softmax(1)
+
+    def log_joint(self, x: Array) -> Tensor:
+        """Estimate log p(x, y) for each class, without log p(x) if the model has no density."""
+        flat = self.flatten(x)
+        draws = 1 if self.estimator == "mean" else self.samples
+        width = flat.shape[1] if self.has_density else 256
+        rows = max(2 ** (20 if flat.is_cpu else 25) // (draws * self.classes * width), 1)
+        return torch.cat([self.importance_sample(part, draws) for part in flat.split(rows)])
+
+    def importance_sample(self, flat: Tensor, draws: int) -> Tensor:
+        """Average p(x, y, z) / q(z | x, y) over draws of z. The axes are (draw, input, class)."""
+        values = {"x": flat[None, :, None], "y": torch.eye(self.classes).to(flat)[None, None]}
+        mean, log_scale = self.encode(values)
+        own = self.classes if self.estimator == "independent" else 1
+        noise = mean.new_zeros(draws, len(flat), own, mean.shape[-1])
+        if self.estimator != "mean":
+            noise.normal_()
+        values["z"] = mean + log_scale.exp() * noise
+        prior_mean, prior_log_scale = self.prior(values)
+        standard = (values["z"] - prior_mean) / prior_log_scale.exp()
+        log_ratio = (log_scale - prior_log_scale + (noise.square() - standard.square()) / 2).sum(-1)
+        return (self.log_observed(values) + log_ratio).logsumexp(0) - math.log(draws)
+
+    def elbo(self, values: Values) -> Tensor:
+        """Return a one-draw lower bound on log p(x, y), with the KL term in closed form."""
+        mean, log_scale = self.encode(values)
+        values = values | {"z": mean + log_scale.exp() * torch.randn_like(mean)}
+        prior_mean, prior_log_scale = self.prior(values)
+        gap, ratio = (mean - prior_mean) / prior_log_scale.exp(), log_scale - prior_log_scale
+        return self.log_observed(values) - ((gap.square() + (2 * ratio).expm1()) / 2 - ratio).sum(
+            -1
+        )
+
+    def encode(self, values: Values) -> tuple[Tensor, ...]:
+        """Return the mean and log-deviation of q(z | x, y)."""
+        return self.encoder(values).chunk(2, -1)
+
+    def prior(self, values: Values) -> tuple[Tensor, ...]:
+        """Return the mean and log-deviation of z given its parents."""
+        if "z" in self.factors:
+            return self.factors["z"](values).chunk(2, -1)
+        return (values["z"].new_zeros(()),) * 2
+
+    def decode(self, values: Values) -> Tensor:
+        """Return the mean of x given its parents."""
+        mean = self.factors["x"](values)
+        return mean.sigmoid() if self.bounded else mean
+
+    def log_observed(self, values: Values) -> Tensor:
+        """Return the log-probability of y and of x, each given its parents."""
+        total = values["z"].new_full((), -math.log(self.classes))
+        if "y" in self.factors:
+            total = (self.factors["y"](values).log_softmax(-1) * values["y"]).sum(-1)
+        if self.has_density:
+            error = (self.decode(values) - values["x"]).square().sum(-1)
+            constant = values["x"].shape[-1] * math.log(2 * math.pi * self.variance)
+            total = total - (error / self.variance + constant) / 2
+        return total
+
+    def flatten(self, x: Array) -> Tensor:
+        """Return a batch of inputs as flat vectors on this model's device."""
+        x = x if isinstance(x, Tensor) else as_tensor(x)
+        if x.shape[1:] != self.input_shape:
+            raise ValueError(f"x must be a batch of shape {self.input_shape}, not {tuple(x.shape)}")
+        return x.flatten(1).to(next(self.parameters()))
+
+
+def variational_loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    """Minus the evidence lower bound at the true label. There is no other loss for classifying."""
+    assert isinstance(model, LatentClassifier)
+    flat = model.flatten(x)
+    return -model.elbo({"x": flat, "y": functional.one_hot(y, model.classes).to(flat)}).mean()
+
+
+def default_recipe(model: LatentClassifier) -> training.Recipe:
+    """Return how to train `model`. The sums over pixels need float32."""
+    recipe = training.Recipe(mixed_precision=False, cuda_graph=True)
+    if not isinstance(model.encoder.trunk, nn.Identity):
+        return replace(recipe, epochs=20, batch_size=250, rate=1e-3)
+    return (
+        replace(recipe, epochs=35, rate=1e-2) if model.has_density else replace(recipe, epochs=25)
+    )
+
+
+def fit(
+    model: LatentClassifier, x: Array, y: Array, epochs: int | None = None, seed: int = 0
+) -> list[float]:
+    """Train `model` in place by variational inference, and return the loss of each epoch."""
+    if not isinstance(model, LatentClassifier):
+        raise ValueError(f"model must be a LatentClassifier, not {type(model).__name__}")
+    x, y = as_tensor(x), check_labels(as_tensor(y), model.classes)
+    if model.has_density and model.bounded and len(x) and (x.min() < -0.5 or x.max() > 1.5):
+        raise ValueError(
+            "x is far outside [0, 1]: rescale it, or build the model with bounded=False"
+        )
+    recipe = default_recipe(model)
+    recipe = recipe if epochs is None else replace(recipe, epochs=epochs)
+    return training.fit(model, x, y, recipe, variational_loss, seed)

@@ -1,0 +1,110 @@
+"""Reject inputs that a classifier's own probabilities mark as unusual."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from robnb.attacks.objectives import check_labels
+from robnb.runtime import Array, as_tensor, evaluating, placement, seeded
+
+KINDS = "marginal", "logit", "kl", "tv"
+
+
+class Detector:
+    """Rejects an input whose score is above a threshold, which `fit` sets on clean inputs.
+
+    With c the predicted class, the score is -log p(x) for "marginal", -log p(x, c) for "logit", and
+    for "kl" and "tv" a divergence between class c's usual probabilities and this input's. The first
+    two need a model with a density for x. About a share `fpr` of fresh clean inputs is rejected.
+    """
+
+    def __init__(self, model: nn.Module, kind: str = "marginal", fpr: float = 0.05) -> None:
+        if kind not in KINDS:
+            raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}")
+        if not 0 < fpr < 1:
+            raise ValueError(f"fpr must lie strictly between 0 and 1, not {fpr}")
+        if kind in KINDS[:2] and not getattr(model, "has_density", False):
+            raise ValueError(f"model has no density for x, which kind {kind!r} needs: use kl or tv")
+        self.model, self.kind, self.fpr = model, kind, fpr
+        self.usual = self.thresholds = torch.empty(0)
+
+    def fit(
+        self, x: Array, y: Array | None = None, rule: str = "predicted", seed: int = 0
+    ) -> "Detector":
+        """Set the thresholds from clean inputs that the model was not trained on.
+
+        Inputs are grouped by their predicted class, and a class with too few takes the threshold of
+        all together. The paper's `rule`, "paper", groups training inputs by their true label `y`.
+        Its mistakes then inflate the thresholds, and the rate is no longer `fpr`.
+        """
+        if rule not in ("predicted", "paper") or (rule == "paper" and y is None):
+            raise ValueError(f"rule must be predicted, or paper together with y, not {rule!r}")
+        if y is not None and len(as_tensor(y)) != len(as_tensor(x)):
+            raise ValueError("x and y must have one length")
+        logs = self._sample(x, seed, "calibration")
+        classes, groups = logs.shape[1], logs.argmax(1)
+        if rule == "paper" and y is not None:
+            groups = check_labels(as_tensor(y).to(logs.device), classes)
+        if self._rank(len(logs)) > len(logs):
+            raise ValueError(
+                f"x must hold {math.ceil(1 / self.fpr) - 1} inputs or more for this fpr"
+            )
+        members = torch.eye(classes).to(logs)[groups]
+        totals = members.T @ logs.softmax(1) + 1e-9 * torch.eye(classes).to(logs)
+        self.usual = totals / totals.sum(1, keepdim=True)
+        scores = self.score(logs, groups)
+
+        def threshold(own: Tensor) -> Tensor:
+            pooled = self.kind == "marginal" or self._rank(len(own)) > len(own)
+            among = scores if pooled else own
+            return among.kthvalue(self._rank(len(among))).values
+
+        self.thresholds = torch.stack([threshold(scores[groups == c]) for c in range(classes)])
+        return self
+
+    def _rank(self, count: int) -> int:
+        """A fresh score is above the one of this rank with probability `fpr` at most."""
+        return math.ceil((count + 1) * (1 - self.fpr) - 1e-9)
+
+    def score(self, logs: Tensor, label: Tensor) -> Tensor:
+        """Return how unusual each input is for its `label`, given its log-probabilities."""
+        if self.kind == "marginal":
+            return -logs.logsumexp(1)
+        if self.kind == "logit":
+            return -logs.gather(1, label[:, None])[:, 0]
+        usual = self.usual[label]
+        if self.kind == "kl":
+            return (usual.xlogy(usual) - usual * logs.log_softmax(1)).sum(1)
+        return (usual - logs.softmax(1)).abs().sum(1) / 2
+
+    def excess(self, x: Tensor, label: Tensor) -> Tensor:
+        """Return the score minus the threshold, with its gradient, for `attacks.Evading`."""
+        return self._excess(self._logs(x), label)
+
+    def judge(self, x: Array, seed: int = 0) -> tuple[Tensor, Tensor]:
+        """Return each input's predicted class and whether it is rejected, from the same draw."""
+        logs, home = self._sample(x, seed, "detection"), as_tensor(x).device
+        label = logs.argmax(1)
+        return label.to(home), ~(self._excess(logs, label) <= 0).to(home)
+
+    def rejects(self, x: Array, seed: int = 0) -> Tensor:
+        """Return a boolean for each input."""
+        return self.judge(x, seed)[1]
+
+    def _excess(self, logs: Tensor, label: Tensor) -> Tensor:
+        if not len(self.thresholds):
+            raise ValueError("the detector has no thresholds yet: call fit first")
+        return self.score(logs, label) - self.thresholds[label]
+
+    def _logs(self, x: Tensor) -> Tensor:
+        # Confident probabilities round to 1 in float32, and their scores would then tie.
+        return getattr(self.model, "log_joint", self.model)(x).double()
+
+    def _sample(self, x: Array, seed: int, purpose: str) -> Tensor:
+        x = as_tensor(x)
+        if not x.isfinite().all():
+            raise ValueError("x holds NaN or infinity")
+        device, dtype = placement(self.model, x)
+        with evaluating(self.model), seeded(seed, purpose, device), torch.no_grad():
+            return torch.cat([self._logs(part.to(device, dtype)) for part in x.split(500)])

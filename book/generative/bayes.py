@@ -261,8 +261,9 @@ sources = {
     name: attacked(attacks.pgd, m, p.eps, p.images, steps=p.steps) for name, m in models.items()
 }
 matrix = attacks.transfer(models, sources, y[: p.images], seed=p.seed)
+inputs = list(sources.values())
 worst = {
-    name: accuracy(model, attacks.worst_case(zoo.steady(model), [*sources.values()], y[: p.images]))
+    name: accuracy(model, attacks.worst_case(zoo.steady(model), inputs, y[: p.images], p.seed + 1))
     for name, model in models.items()
 }
 

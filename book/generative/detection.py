@@ -182,8 +182,9 @@ for label, result in run.both("attacks").items():
     axes[-1].legend()
     figures.show(
         axes[0],
-        f"""{label} ({result["title"]}, {result["count"]} inputs). The density detectors stop a
-        large attack that ignores them (dotted), but not an adaptive one (solid).""",
+        f"""{label} ({result["title"]}, {result["count"]} inputs). The two density detectors stop a
+        large attack that ignores them (dotted), but not an adaptive one (solid). The divergences
+        mostly miss even the first, because it is confidently wrong.""",
     )
 largest = results[results.eps == max(p.budgets)].query("kind == 'logit'").set_index("attacker")
 oblivious, adaptive = largest.loc[["oblivious"]].mean(numeric_only=True), largest.loc[["adaptive"]]
@@ -239,9 +240,10 @@ figures.show(
 # is already far from that. So an attacker can *lower* the score by fading the digit towards a blur,
 # and spend what it gains on changing the class.
 #
-# Li et al. were careful to speak only of the attacks that they tested. The wider lesson is the one
-# that they drew in reverse: the classifier and the detector share one model, so they share its
-# mistakes, and one gradient leads to both. **Test a detector against an attacker who knows it.**
+# Li et al. were careful to speak only of the attacks that they tested, and they credited their
+# result to the classifier and the detector sharing one model. That is also the weakness: the two
+# share its mistakes, and one gradient leads to both. **Test a detector against an attacker who
+# knows it.** The `full` profile repeats the test on the paper's convolutional networks.
 #
 # ## What held
 

@@ -1,0 +1,74 @@
+"""The set of inputs over which a bound holds, and the checks on how a user describes it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robnb.lipschitz.network import Network
+from robnb.runtime import Array, as_numpy
+
+Limits = tuple[Array, Array] | None
+
+
+@dataclass(frozen=True)
+class Box:
+    """The flat inputs between `low` and `high`. With a `ball` (centre, l2 radius), those in both."""
+
+    low: Tensor
+    high: Tensor
+    ball: tuple[Tensor, float] | None = None
+
+    @property
+    def centre(self) -> Tensor:
+        return (self.low + self.high) / 2
+
+    @property
+    def radius(self) -> Tensor:
+        return (self.high - self.low) / 2
+
+    def at(self, offsets: Tensor) -> Tensor:
+        """Return the points at `offsets` from the centre, where -1 and 1 are the faces."""
+        return (self.centre + self.radius * offsets).clamp(self.low, self.high)
+
+
+def _flat(name: str, values: Array, net: Network, finite: bool = True) -> np.ndarray:
+    array = as_numpy(values)
+    try:
+        array = np.broadcast_to(array, (1, *net.shape)).flatten()
+    except ValueError:
+        raise ValueError(
+            f"{name} must fit a batch of one input, {(1, *net.shape)}, "
+            f"and has the shape {array.shape}"
+        ) from None
+    if not np.isfinite(array).all() and (finite or np.isnan(array).any()):
+        raise ValueError(f"{name} has entries that are NaN or infinite")
+    return array
+
+
+def _box(net: Network, low: np.ndarray, high: np.ndarray) -> Box:
+    return Box(torch.as_tensor(low, device=net.device), torch.as_tensor(high, device=net.device))
+
+
+def around(net: Network, x: Array, eps: Array, bounds: Limits = None) -> Box:
+    """Return the inputs within `eps` of `x` in each coordinate that also lie within `bounds`."""
+    centre, radius = _flat("x", x, net), _flat("eps", eps, net)
+    if radius.min() < 0:
+        raise ValueError(f"eps must be at least 0, not {radius.min()}")
+    low, high = centre - radius, centre + radius
+    if bounds is not None:
+        if len(bounds) != 2:
+            raise ValueError(f"bounds must be a pair (low, high), not {bounds!r}")
+        floor, ceiling = (_flat("bounds", limit, net, finite=False) for limit in bounds)
+        if (centre < floor).any() or (centre > ceiling).any():
+            raise ValueError("x must lie within bounds, which are (low, high)")
+        low, high = np.maximum(low, floor), np.minimum(high, ceiling)
+    return _box(net, low, high)
+
+
+def between(net: Network, box_low: Array, box_high: Array) -> Box:
+    low, high = _flat("box_low", box_low, net), _flat("box_high", box_high, net)
+    if (low > high).any():
+        raise ValueError("box_low must not be above box_high in any coordinate")
+    return _box(net, low, high)

@@ -1,0 +1,115 @@
+"""The same bound from auto_LiRPA, the authors' library, as a check on ours and a rival to it."""
+
+import copy
+import json
+import subprocess
+import sys
+import tempfile
+import warnings
+from importlib import util
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from robnb.lipschitz.clock import Clock, OutOfTime
+from robnb.lipschitz.matrices import Dense
+from robnb.lipschitz.methods import norm_product
+from robnb.lipschitz.reading import Model
+from robnb.lipschitz.record import Record
+from robnb.runtime import as_numpy, placement
+
+ROUNDING = 1e-5  # auto_LiRPA computes in float32.
+
+
+def installed() -> str | None:
+    """Return "source" for a version with the Jacobian interface, "release" for 0.3, or None."""
+    if (spec := util.find_spec("auto_LiRPA")) is None or spec.origin is None:
+        return None
+    return "source" if Path(spec.origin).with_name("jacobian.py").exists() else "release"
+
+
+def auto_lirpa(record: Record, model: Model) -> None:
+    if not (version := installed()):
+        raise ImportError(
+            'method="auto_lirpa" needs auto_LiRPA: pip install --no-deps auto_LiRPA==0.3 appdirs'
+        )
+    try:
+        if version == "release":
+            rows = _from_release(record)
+        elif isinstance(model, nn.Module):
+            low, high = (
+                end.view(1, *record.net.shape) for end in (record.box.low, record.box.high)
+            )
+            rows = from_source(model, low, high, record.clock)
+        else:
+            raise ValueError('model must be a torch.nn.Module for method="auto_lirpa"')
+        record.proved(float(np.max(rows)) * (1 + ROUNDING), "auto_lirpa")
+    except (OutOfTime, subprocess.TimeoutExpired):
+        record.proved(norm_product(record.net), "naive")
+
+
+def from_source(model: nn.Module, low: Tensor, high: Tensor, clock: Clock) -> list[float]:
+    """Return the bound of auto_LiRPA 0.7 for each output, without slope optimisation."""
+    from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
+    from auto_LiRPA.jacobian import GradNorm, JacobianOP
+
+    class RowNorm(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model, self.norm = copy.deepcopy(model).float().eval(), GradNorm(norm=1)
+
+        def forward(self, x: Tensor, pick: Tensor) -> Tensor:
+            return self.norm(JacobianOP.apply(self.model(x).matmul(pick), x))
+
+    device, wrapper, rows = placement(model, low)[0], RowNorm(), []
+    low, high = low.to(device, torch.float32), high.to(device, torch.float32)
+    x = (low + high) / 2
+    pick = x.new_zeros(wrapper.model(x).shape[1], 1)
+    strided = any(isinstance(m, nn.Conv2d) and max(m.stride) > 1 for m in model.modules())
+    options = {"conv_mode": "matrix" if strided else "patches"}
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            graph = BoundedModule(wrapper, (BoundedTensor(x), pick), options, device=device)
+            box = BoundedTensor(x, PerturbationLpNorm(norm=np.inf, x_L=low, x_U=high))
+            for output in range(len(pick)):
+                clock.check()
+                pick.zero_()[output] = 1  # In place: the graph ignores a new tensor.
+                found = graph.compute_jacobian_bounds(
+                    (box, pick), optimize=False, bound_lower=False
+                )
+                rows.append(found[1].item())
+    except (OutOfTime, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise NotImplementedError(f"auto_LiRPA cannot bound this model: {error!r}") from error
+    return rows
+
+
+def _from_release(record: Record) -> list[float]:
+    """Run version 0.3 in a process of its own, because it needs patches to PyTorch and NumPy."""
+    net = record.net
+    arrays = {"low": record.box.low, "high": record.box.high}
+    for i, layer in enumerate(net.layers):
+        relu = i == len(net.hidden) or not layer.leak.any()
+        if not (isinstance(layer.weight, Dense) and relu and net.hidden) or net.smooth:
+            raise NotImplementedError(
+                "auto_LiRPA 0.3 can check only MLPs of Linear and ReLU layers: "
+                "install version 0.7 from its source for others"
+            )
+        arrays |= {f"weight{i}": layer.weight.values, f"bias{i}": layer.bias}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "network.npz")
+        np.savez(path, allow_pickle=False, **{name: as_numpy(v) for name, v in arrays.items()})
+        command = [
+            sys.executable,
+            "-P",
+            str(Path(__file__).with_name("peer_release.py")),
+            str(path),
+        ]
+        seconds = min(record.clock.left, 1e6)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=seconds)
+    if done.returncode:
+        raise RuntimeError(f"auto_LiRPA 0.3 failed:\n{done.stderr[-2000:]}")
+    return json.loads(done.stdout.splitlines()[-1])

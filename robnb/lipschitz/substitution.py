@@ -1,0 +1,171 @@
+"""Linear bound propagation. One routine serves the forward graph and the backward graph.
+
+Both graphs alternate an affine map z = W y + b with a nonlinear one, which is relaxed to
+|y - (m z + c)| <= p z + q. Arrays have a leading axis of problems, such as the network's outputs,
+and it has length 1 where all problems share the array.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robnb.lipschitz.clock import Clock, OutOfTime
+from robnb.lipschitz.matrices import (
+    SMALL,
+    Block,
+    Index,
+    Matrix,
+    Sparse,
+    take,
+    where,
+    workspace,
+    written_out,
+)
+from robnb.lipschitz.network import tiles
+
+Turn = Callable[[int, Tensor, Index], Tensor]
+
+
+class Lines(NamedTuple):
+    """The relaxation |y - (m z + c)| <= p z + q."""
+
+    m: Tensor
+    c: Tensor
+    p: Tensor
+    q: Tensor
+
+
+@dataclass
+class Stage:
+    """A vector z = W y + `offset`, with the bounds that are known for it. W is in `blocks`."""
+
+    blocks: Callable[[Index], Block]
+    offset: Tensor
+    low: Tensor
+    high: Tensor
+    places: np.ndarray | None
+
+    def groups(self, wanted: Tensor, size: int) -> list[Tensor]:
+        """Return the `wanted` rows in groups of neighbours, `size` at most in each."""
+        return [rows for tile in tiles(wanted, self.places) for rows in tile.split(size)]
+
+
+def dot(A: Tensor, v: Tensor) -> Tensor:
+    """Multiply A (problems, rows, n) by v (problems, n)."""
+    if len(v) == 1:
+        return A @ v[0]
+    return v @ A[0].T if len(A) == 1 else (v[:, None] @ A.mT)[:, 0]
+
+
+class Chain:
+    """A graph that has been relaxed up to some vector y. It starts as a box, `centre` ± `radius`.
+
+    A `ball` (centre, l2 radius) narrows the box. Once the `clock` runs out, bounds stay intervals.
+    """
+
+    def __init__(
+        self, centre: Tensor, radius: Tensor, clock: Clock, ball: tuple[Tensor, float] | None = None
+    ) -> None:
+        self.start, self.radius, self.clock, self.ball = centre, radius, clock, ball
+        self.steps: list[tuple[Lines, Stage]] = []
+        self.middle, self.spread = centre, radius  # An interval around y.
+        self.keep = (radius != 0).any(0)  # The entries of y that are not constant.
+
+    def through(self, W: Matrix, bias: Tensor | float, places: np.ndarray | None) -> Stage:
+        """Return z = W y + bias, with bounds from interval arithmetic."""
+        middle, spread = W.apply(self.middle) + bias, W.apply_absolute(self.spread)
+        # The first stage takes the box's centre into its offset, which leaves a box around zero.
+        offset = torch.zeros_like(middle[:1]) + bias if self.steps else middle
+        places = places if isinstance(W, Sparse) else None
+        return Stage(W.blocks(self.keep), offset, middle - spread, middle + spread, places)
+
+    def append(self, z: Stage, lines: Lines, low: Tensor, high: Tensor) -> None:
+        """Move on to a new y in [low, high], which `lines` tie to z."""
+        m, c, p, q = lines
+        self.steps.append((Lines(m, c + m * z.offset, p, q + p * z.offset), z))
+        self.middle, self.spread = (high + low) / 2, (high - low) / 2
+        self.keep = ((low != 0) | (high != 0)).any(0)
+
+    def upper(self, A: Tensor, columns: Index, depth: int, turn: Turn | None = None) -> Tensor:
+        """Bound A y from above, where y is the vector after `depth` steps, on these `columns`.
+
+        Each entry of y is replaced by its upper line where A is positive and by its lower line
+        where A is negative. That leaves a linear function of the vector before, and so on down.
+        """
+        self.clock.check()
+        if depth == 0:
+            return self._over_start(A, columns)
+        lines, z = self.steps[depth - 1]
+        m, c, p, q = (take(part, columns) for part in lines)
+        size = A.abs()
+        constant = dot(A, c) + dot(size, q)
+        B = torch.addcmul(A * m[:, None], size, p[:, None])
+        if turn:  # Slope optimisation moves the lines.
+            change = turn(depth - 1, A, columns)
+            B, constant = B + change, constant + dot(change, take(z.offset, columns))
+        block = z.blocks(columns)
+        parts = B.split(_rows_at_once(B, len(B), block), 1)
+        below = [self.upper(block.times(part), block.columns, depth - 1, turn) for part in parts]
+        return constant + torch.cat(below, 1)
+
+    def _over_start(self, A: Tensor, columns: Index) -> Tensor:
+        over_box = dot(A.abs(), take(self.radius, columns))
+        if self.ball is None:
+            return over_box
+        shift = dot(A, take(self.ball[0] - self.start, columns))
+        return torch.minimum(over_box, shift + self.ball[1] * A.norm(dim=-1))
+
+    def _both_sides(self, A: Tensor, columns: Index) -> Tensor:
+        """Return `upper` of the rows A and then of -A, for one A that all problems share.
+
+        Most of the first substitution is then the same for both signs and for every problem.
+        """
+        if not self.steps:
+            return self.upper(torch.cat([A, -A])[None], columns, 0)
+        lines, z = self.steps[-1]
+        m, c, p, q = (take(part, columns) for part in lines)
+        block, found = z.blocks(columns), []
+        loose, times = None, block.times
+        if block.values is not None and A.numel() * len(p) > SMALL and block.values.numel() > 2**10:
+            loose = where(p.any(0))
+            p, times = take(p, loose), Block.of(None, take(block.values, loose, 0)).times
+        for rows in A.split(_rows_at_once(A, 2 * len(p), block)):
+            size = rows.abs()
+            middle, spread = block.times(rows * m[:, None]), times(take(size, loose) * p[:, None])
+            B = spread.new_empty(len(spread), 2, *spread.shape[1:])
+            torch.add(spread, middle, out=B[:, 0])
+            torch.sub(spread, middle, out=B[:, 1])
+            below = self.upper(B.flatten(1, 2), block.columns, len(self.steps) - 1)
+            fixed, slack = c @ rows.T, q @ size.T
+            found.append(
+                below.unflatten(1, (2, -1)) + torch.stack([slack + fixed, slack - fixed], 1)
+            )
+        return torch.cat(found, 2).flatten(1)
+
+    def tighten(self, z: Stage, wanted: Tensor) -> None:
+        """Replace the intervals of the `wanted` entries of z by linear bounds."""
+        if not self.steps and self.ball is None:
+            return  # An affine function's interval over a box is exact already.
+        with suppress(OutOfTime):
+            for rows in z.groups(wanted, max(workspace(wanted.device) // len(self.keep), 512)):
+                self.clock.check()
+                block, offset = z.blocks(rows), take(z.offset, rows)
+                A = written_out(block, len(rows), offset)
+                above, below = self._both_sides(A, block.columns).chunk(2, 1)
+                z.low.index_copy_(1, rows, offset - below)
+                z.high.index_copy_(1, rows, offset + above)
+
+    def maximum(self, z: Stage, a: Tensor) -> Tensor:
+        """Bound a z from above, for one row a in each problem."""
+        block = z.blocks(None)
+        below = self.upper(block.times(a[:, None]), block.columns, len(self.steps))
+        return below[:, 0] + (a * z.offset).sum(1)
+
+
+def _rows_at_once(A: Tensor, problems: int, block: Block) -> int:
+    return max(workspace(A.device) // (problems * block.width), 1)

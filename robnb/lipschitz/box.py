@@ -14,7 +14,7 @@ Limits = tuple[Array, Array] | None
 
 @dataclass(frozen=True)
 class Box:
-    """The flat inputs between `low` and `high`. With a `ball` (centre, l2 radius), those in both."""
+    """The flat inputs between `low` and `high`. A `ball` (centre, l2 radius) narrows them."""
 
     low: Tensor
     high: Tensor

@@ -6,6 +6,7 @@ this form, so their cost depends on the number of open gates and hardly on the n
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from robnb.lipschitz.clock import Clock
 from robnb.lipschitz.forward import Local
-from robnb.lipschitz.matrices import Index, take, where, written_out
+from robnb.lipschitz.matrices import Index, take, where, workspace, written_out
 from robnb.lipschitz.network import tiles
 from robnb.runtime import as_numpy
 
@@ -49,8 +50,18 @@ class Panels:
         parts = [take(y, columns) @ values.T for columns, values in self.bands]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
+    @cached_property
+    def _outer_products(self) -> Tensor | None:
+        """Each row times itself, if that fits: many Gram matrices then take one product."""
+        if sum(self.heights) * self.width**2 > workspace(self.bands[0][1].device):
+            return None
+        N = self.dense()
+        return (N[:, :, None] * N[:, None]).flatten(1)
+
     def add_gram(self, Q: Tensor, weights: Tensor) -> Tensor:
         """Add N' diag(w) N to each Q, in place, for the rows w of `weights`."""
+        if len(Q) > 1 and self._outer_products is not None:
+            return Q.add_((weights @ self._outer_products).view_as(Q))
         for (columns, values), w in zip(self.bands, weights.split(self.heights, -1), strict=True):
             gram = (values.T * w[:, None]) @ values
             if columns is None:

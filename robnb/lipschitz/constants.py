@@ -72,7 +72,7 @@ def bound(
 def propagate(
     model: Model, box_low: Array, box_high: Array, time_limit: float = 60, *, optimise: bool = False
 ) -> tuple[Local, Gradients]:
-    """Return the bounds on the inner nodes of both graphs, for a box whose corners are batches of one.
+    """Return the bounds on the inner nodes of both graphs, given corners that are batches of one.
 
     `Local.gates[i]` describes hidden layer i + 1. `Gradients.low[i]` and `high[i]` enclose g_i,
     with a row for each output. They are linear bounds where the gate is open, and else intervals.

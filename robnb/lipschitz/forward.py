@@ -109,11 +109,12 @@ def localise(net: Network, box: Box, clock: Clock, refine: Local | None = None) 
     bends: list[tuple[Tensor, Tensor]] = []
     for depth, layer in enumerate(net.hidden):
         z = chain.through(layer.weight, layer.bias, layer.places)
-        coarse = z.low[0].clone(), z.high[0].clone()
+        # Narrower bounds can tip a ReLU's lower line the wrong way, so plain CROWN keeps its own.
+        known = (
+            [(z.low[0].clone(), z.high[0].clone())] if refine or layer.smooth is not None else []
+        )
         kinked = (layer.leak != 1) & (z.low[0] <= 0) & (z.high[0] >= 0)
         chain.tighten(z, kinked if layer.smooth is None else kinked | layer.smooth)
-        # Narrower bounds can tip a ReLU's lower line the wrong way, so plain CROWN keeps its own.
-        known = [coarse] if refine or layer.smooth is not None else []
         known += [(refine.gates[depth].low, refine.gates[depth].high)] if refine else []
         for low, high in known:
             z.low, z.high = torch.maximum(z.low, low), torch.minimum(z.high, high)

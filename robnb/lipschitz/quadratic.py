@@ -101,7 +101,8 @@ def certify(
             own, cross = Q[:, :n, :n], Q[:, :n, n:]
             P = N.times(own * m) + cross
             X, scale = _solve((own * s).mul_(s.mT), s.mT * P, scale, slack)
-            Q = X.mT @ X + Q[:, n:, n:] + N.times(P.mT * m) + N.times(cross.mT * m).mT
+            half = N.times((P + cross).mT * (m / 2))
+            Q = (X.mT @ X).add_(Q[:, n:, n:]).add_(half).add_(half.mT)
         Q = N.add_gram(Q.contiguous(), scale * mu)
     bounds = (chosen.inputs.sum(1, keepdim=True) * Q.diagonal(dim1=1, dim2=2).abs()).sqrt()
     return bounds.nan_to_num(torch.inf, torch.inf)

@@ -60,7 +60,7 @@ class Record:
             self._log()
 
     def attained(self, point: Tensor, expected: float = 0.0) -> None:
-        """Offer an input. It is kept in the model's type, unless only float64 reaches `expected`."""
+        """Offer an input. It gets the model's type, unless only float64 reaches `expected`."""
         cast = rounded(point, self.box, self.net.dtype)
         value = self.net.norm_at(cast.double())
         outside = ((cast < self.box.low) | (cast > self.box.high)).any()

@@ -73,6 +73,8 @@ class Chain:
     ) -> None:
         self.start, self.radius, self.clock, self.ball = centre, radius, clock, ball
         self.steps: list[tuple[Lines, Stage]] = []
+        self.widest = radius.shape[1]
+        self.sparse = False  # Whether a step so far has a sparse matrix.
         self.middle, self.spread = centre, radius  # An interval around y.
         self.keep = (radius != 0).any(0)  # The entries of y that are not constant.
 
@@ -87,6 +89,8 @@ class Chain:
     def append(self, z: Stage, lines: Lines, low: Tensor, high: Tensor) -> None:
         """Move on to a new y in [low, high], which `lines` tie to z."""
         m, c, p, q = lines
+        self.widest = max(self.widest, low.shape[1])
+        self.sparse |= z.places is not None
         self.steps.append((Lines(m, c + m * z.offset, p, q + p * z.offset), z))
         self.middle, self.spread = (high + low) / 2, (high - low) / 2
         self.keep = ((low != 0) | (high != 0)).any(0)
@@ -104,14 +108,14 @@ class Chain:
         m, c, p, q = (take(part, columns) for part in lines)
         size = A.abs()
         constant = dot(A, c) + dot(size, q)
-        B = torch.addcmul(A * m[:, None], size, p[:, None])
+        B = (A * m[:, None]).addcmul_(size, p[:, None])
         if turn:  # Slope optimisation moves the lines.
             change = turn(depth - 1, A, columns)
             B, constant = B + change, constant + dot(change, take(z.offset, columns))
         block = z.blocks(columns)
-        parts = B.split(_rows_at_once(B, len(B), block), 1)
+        parts = B.split(_rows_at_once(len(B), block, B.device), 1)
         below = [self.upper(block.times(part), block.columns, depth - 1, turn) for part in parts]
-        return constant + torch.cat(below, 1)
+        return constant + (below[0] if len(below) == 1 else torch.cat(below, 1))
 
     def _over_start(self, A: Tensor, columns: Index) -> Tensor:
         over_box = dot(A.abs(), take(self.radius, columns))
@@ -134,25 +138,32 @@ class Chain:
         if block.values is not None and A.numel() * len(p) > SMALL and block.values.numel() > 2**10:
             loose = where(p.any(0))
             p, times = take(p, loose), Block.of(None, take(block.values, loose, 0)).times
-        for rows in A.split(_rows_at_once(A, 2 * len(p), block)):
-            size = rows.abs()
-            middle, spread = block.times(rows * m[:, None]), times(take(size, loose) * p[:, None])
+        # Small pieces are faster, unless each would cut the same sparse blocks out again.
+        cached = not self.sparse and block.width <= 256
+        count, size = _rows_at_once(2 * len(p), block, A.device, cached), A.abs()
+        middles, p = block.times(A * m[:, None]), p[:, None]
+        for middle, sizes in zip(
+            middles.split(count, 1), take(size, loose).split(count), strict=True
+        ):
+            spread = times(sizes * p)
             B = spread.new_empty(len(spread), 2, *spread.shape[1:])
             torch.add(spread, middle, out=B[:, 0])
             torch.sub(spread, middle, out=B[:, 1])
             below = self.upper(B.flatten(1, 2), block.columns, len(self.steps) - 1)
-            fixed, slack = c @ rows.T, q @ size.T
-            found.append(
-                below.unflatten(1, (2, -1)) + torch.stack([slack + fixed, slack - fixed], 1)
-            )
-        return torch.cat(found, 2).flatten(1)
+            found.append(below.view(len(below), 2, -1))
+        fixed, slack = c @ A.T, q @ size.T
+        return (torch.cat(found, 2) + torch.stack([slack + fixed, slack - fixed], 1)).flatten(1)
+
+    def _group_size(self, z: Stage) -> int:
+        """A tile's rows are narrow and go together. Other rows may fill the widest layer."""
+        return max(workspace(z.low.device) // self.widest, 64 if z.places is None else 512)
 
     def tighten(self, z: Stage, wanted: Tensor) -> None:
         """Replace the intervals of the `wanted` entries of z by linear bounds."""
         if not self.steps and self.ball is None:
             return  # An affine function's interval over a box is exact already.
         with suppress(OutOfTime):
-            for rows in z.groups(wanted, max(workspace(wanted.device) // len(self.keep), 512)):
+            for rows in z.groups(wanted, self._group_size(z)):
                 self.clock.check()
                 block, offset = z.blocks(rows), take(z.offset, rows)
                 A = written_out(block, len(rows), offset)
@@ -167,5 +178,7 @@ class Chain:
         return below[:, 0] + (a * z.offset).sum(1)
 
 
-def _rows_at_once(A: Tensor, problems: int, block: Block) -> int:
-    return max(workspace(A.device) // (problems * block.width), 1)
+def _rows_at_once(problems: int, block: Block, device: torch.device, cached: bool = False) -> int:
+    """Return how many rows fit in the workspace, or if they are to be `cached`, in a CPU's cache."""
+    entries = 2**16 if cached and device.type == "cpu" else workspace(device)
+    return max(entries // (problems * block.width), 1)

@@ -8,7 +8,7 @@
 #       format_name: percent
 #       format_version: '1.3'
 #   kernelspec:
-#     display_name: Python 3
+#     display_name: Python 3 (ipykernel)
 #     language: python
 #     name: python3
 # ---
@@ -93,11 +93,11 @@ run.theorem(
 # ```{prf:theorem} Stopping at any time
 # :label: anytime-valid
 # Fix the class and the noise, and then draw votes. Answer yes at the first $n$ for which
-# $W_n \ge 1 / \alpha$ and $h / n > A^*$. If $A \le A^*$, the probability of ever answering yes is at
-# most $\alpha$.
+# $W_n \ge 1 / \alpha$ and $h / n > A^*$. If $A \le A^*$, the probability of ever answering yes is
+# at most $\alpha$.
 # ```
 #
-# ```{prf:proof}
+# ```{admonition} Proof
 # :class: dropdown
 # First let $A = A^*$. For each $b$, a vote multiplies the ratio by $b / A^*$ or by
 # $(1 - b) / (1 - A^*)$, and the expected factor is 1. So $W_n$, an average of such ratios, is a
@@ -106,7 +106,8 @@ run.theorem(
 # $\alpha$. This is Ville's inequality.
 #
 # Now let $A < A^*$. As a function of the threshold, the denominator of $W_n$ falls on either side
-# of $h / n$. So if $h / n > A^* > A$, the wealth at threshold $A$ is larger still than the wealth at
+# of $h / n$. So if $h / n > A^* > A$, the wealth at threshold $A$ is larger still than the wealth
+# at
 # $A^*$. A yes therefore means that the martingale for the true $A$ has reached $1 / \alpha$, which
 # again has probability at most $\alpha$.
 # ```
@@ -129,8 +130,9 @@ figures.show(
 )
 
 # %% [markdown]
-# The same wealth also tells us when to give up, because it grows just as well when the bias is
-# *below* the threshold. A no means only that this certificate fails. It is not an attack.
+# We also need a rule for giving up. A no means only that this certificate fails: it is not an
+# attack, and it promises nothing. So we can be far less careful with it, and stop as soon as the
+# votes make it unlikely that the input would pass before the cap on samples.
 
 # %% tags=["remove-input"]
 page.source(sequential.log_wealth, sequential.sequential_test)
@@ -161,8 +163,8 @@ run.theorem(
     holds=(0, 0.001),
 )
 page.say(f"""
-    Looking at the Clopper-Pearson bound {len(looks)} times erred on {peeked.mean():.2%} of the coins,
-    which is {peeked.mean() / 0.001:.0f} times the rate that it promised.
+    Looking {len(looks)} times at the Clopper-Pearson bound erred on {peeked.mean():.2%} of the
+    coins, which is {peeked.mean() / 0.001:.0f} times the rate that it promised.
 """)
 
 # %% [markdown]
@@ -218,7 +220,7 @@ run.claim(
     form="{:.0f}×",
     holds=(20, np.inf),
     partly=(10, 20),
-    expect={"quick": (20, 200), "full": (15, 100)},
+    expect={"quick": (20, 150), "full": (15, 120)},
 )
 run.claim(
     "stopping-costs-little",
@@ -240,25 +242,27 @@ run.claim(
 # with the shifted noise, and it never needs the first to be the smoothing noise itself.
 #
 # So let us sample shorter noise. Recall that a length $r$ corresponds to a Gamma variable
-# $u \propto r^\eta$. The *tilted* noise $q$ multiplies $u$ by a constant $\theta < 1$. If the network
-# errs mostly on long noise, it will err much less under $q$. A small budget under $q$ then keeps the
-# adversary away from short noise, just as the ball did.
+# $u \propto r^\eta$. The *tilted* noise $q$ multiplies $u$ by a constant $\theta < 1$. If the
+# network errs mostly on long noise, it will err much less under $q$. A small budget under $q$ then
+# keeps the adversary away from short noise, just as the ball did.
 #
 # ```{prf:theorem} The tilted radius
 # :label: tilted-radius
 # Let $p$ and $q$ be densities that do not increase with length, and suppose that $f$ errs with
-# probability at most $e$ under $q$. If for some $\rho$, some $\delta$ of that length and some $t$
+# probability at most $\varepsilon$ under $q$. If for some $\rho$, some $\delta$ of that length and
+# some
+# $t$
 #
 # $$
-# e^t\, e + \int \big(p(z - \delta) - e^t q(z)\big)_+ \, dz < \frac12,
+# e^t \varepsilon + \int \big(p(z - \delta) - e^t q(z)\big)_+ \, dz < \frac12,
 # $$
 #
 # then the classifier that is smoothed with $p$ keeps its prediction within the radius $\rho$.
 # ```
 #
-# ```{prf:proof}
+# ```{admonition} Proof
 # :class: dropdown
-# For any error set $E$ with $q(E) \le e$, the shifted mass is
+# For any error set $E$ with $q(E) \le \varepsilon$, the shifted mass is
 # $e^t q(E) + \int_E (p_\delta - e^t q)$, which is at most the left side. By symmetry, this covers
 # every shift of length $\rho$.
 #
@@ -272,12 +276,12 @@ run.claim(
 # ```
 #
 # The worst set is where $\log p(z - \delta) - \log q(z) > t$. It still meets every sphere in a cap,
-# so the solver of chapter 10 applies with one changed line. We must fix $\theta$ before we draw the
+# so the solver of chapter 10 applies almost unchanged. We must fix $\theta$ before we draw the
 # samples that we count.
 #
 # To test the error rate we need a hard case, and the theorem tells us what the hardest is. We build
 # that worst classifier by brute force in ten dimensions, with its level set so that its true radius
-# is exactly 1. Then we certify it many times at a generous $\alpha$, and count the certificates
+# is 1. Then we certify it many times at a generous $\alpha$, and count the certificates
 # that claim more than 1.
 
 
@@ -293,6 +297,7 @@ class Worst(torch.nn.Module):
 
     def log_ratio(self, z):
         there, here = (z - self.shift).square().sum(1), z.square().sum(1)
+        # Here s^2 = 10/6, so u is 0.3 r^2, and the factor r^(-2k) adds the logarithm.
         return 0.3 * (here / self.theta - there) + 2 * (here / there).log()
 
     def forward(self, z):
@@ -301,17 +306,18 @@ class Worst(torch.nn.Module):
 
 small, trials = smoothing.EGG(10, 1, 2, k=2), 500
 worst, origin = Worst(small, 0.7), torch.zeros(1, 10)
-claimed = torch.cat([
-    smoothing.certify(worst, origin, small, 2000, 0.1, "tilted", seed, theta=0.7).radius
-    for seed in range(p.seed * trials, (p.seed + 1) * trials)
-])  # fmt: skip
+seeds = range(p.seed * trials, (p.seed + 1) * trials)
+results = [
+    smoothing.certify(worst, origin, small, 2000, 0.1, "tilted", s, theta=0.7) for s in seeds
+]
+claimed = torch.cat([result.radius for result in results])
 
 # %% tags=["remove-input"]
 run.claim(
     "tilting-keeps-alpha",
     "Tilted sampling keeps its error rate, even against the worst classifier.",
     source="This book",
-    measure=f"Share of {trials} certificates above the true radius, at α = 10% ± 3 standard errors",
+    measure=f"Share of {trials} radii that are too large, against α = 10% and 3 standard errors",
     value=(claimed > 1).double().mean(),
     form="{:.1%}",
     holds=(0, 0.14),
@@ -335,10 +341,8 @@ model = setup.trained_under(general, p.seed)
 
 
 def evaluate(x, y, method, seed, theta=None):
-    result = certify(
-        model, x, general, p.n, p.alpha, method, seed, theta=theta, precision=p.precision
-    )
-    return smoothing.make_log(result, y)
+    settings = options | {"method": method, "seed": seed, "theta": theta}
+    return smoothing.make_log(certify(model, x, general, p.n, **settings), y)
 
 
 spacing = setup.test_images // p.images  # The pilot inputs lie halfway between the test inputs.
@@ -386,8 +390,8 @@ page.table(
 
 # %% tags=["remove-input"]
 for rival, ranges in {
-    "np": {"quick": (0, 0.08), "full": (0, 0.1)},
-    "dsrs": {"quick": (0, 0.05), "full": (-0.01, 0.06)},
+    "np": {"quick": (0.025, 0.06), "full": (0, 0.1)},
+    "dsrs": {"quick": (0.005, 0.05), "full": (-0.01, 0.06)},
 }.items():
     run.claim(
         f"tilting-beats-{rival}",
@@ -404,13 +408,13 @@ for rival, ranges in {
 # ## Where it breaks
 #
 # Early stopping is slow for an input whose $A$ is close to the threshold, and the cost grows as the
-# inverse square of the gap. Such inputs run into the cap, where the fixed test is slightly stronger,
-# because it pays nothing for the right to stop. Large radii are worse again: the threshold is then
-# so near 1 that even a perfect input needs thousands of votes.
+# inverse square of the gap. Such inputs run into the cap, where the fixed test is slightly
+# stronger, because it pays nothing for the right to stop. Large radii are worse again: the
+# threshold is then so near 1 that even a perfect input needs thousands of votes.
 #
 # Tilting is a bet that errors are rare on short noise. If they are not, we have sampled the wrong
-# distribution for nothing. With Gaussian noise in high dimensions, even a slight tilt moves $q$ onto
-# a different thin shell, which says nothing about $p$.
+# distribution for nothing. With Gaussian noise in high dimensions, even a slight tilt moves $q$
+# onto a different thin shell, which says nothing about $p$.
 
 # %%
 tilts = [1, 0.99, 0.95, 0.9, 0.8]
@@ -436,8 +440,9 @@ page.table(
 run.finish()
 
 # %% [markdown]
-# The `paper` profile repeats the experiments with ResNet-110 on 1,000 images. It trains two networks
-# and makes half a billion forward passes, which is several hours on one GPU, and it resumes.
+# The `paper` profile repeats the experiments with ResNet-110 on 1,000 images. It trains two
+# networks and makes half a billion forward passes, which is several hours on one GPU, and it
+# resumes.
 #
 # ## Exercises
 #
@@ -449,8 +454,8 @@ run.finish()
 #
 # ```{solution} fastest-yes
 # :class: dropdown
-# Take every vote to agree, and find the first $n$ at which each test passes. The right to stop costs
-# less than a factor of two.
+# Take every vote to agree, and find the first $n$ at which each test passes. The right to stop
+# costs less than a factor of two.
 # ```
 
 # %% tags=["hide-cell"]

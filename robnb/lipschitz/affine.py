@@ -47,7 +47,16 @@ class Affine:
         return Affine(terms, M @ self.bias if self.bias.any() else np.zeros(M.shape[0]))
 
     def scaled(self, factor: np.ndarray | float) -> "Affine":
-        return self.mapped(sparse.diags_array(np.full(self.size, factor, float), format="csr"))
+        factors = np.full(self.size, factor, float)
+        terms: dict[Units, Map | None] = {}
+        for units in self.terms:
+            if isinstance(M := self.matrix(units), np.ndarray):
+                terms[units] = factors[:, None] * M
+            else:
+                M = sparse.csr_array(M, copy=True)
+                M.data *= factors.repeat(np.diff(M.indptr))
+                terms[units] = M
+        return Affine(terms, factors * self.bias)
 
     def shifted(self, offset: np.ndarray | float) -> "Affine":
         return Affine(self.terms, self.bias + offset)

@@ -2,12 +2,13 @@
 
 import math
 from contextlib import suppress
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from robnb.lipschitz import methods, peer
-from robnb.lipschitz.backward import Gradients, bound_gradients
+from robnb.lipschitz.backward import Gradients, Relaxation, bound_gradients
 from robnb.lipschitz.box import Limits, around, between
 from robnb.lipschitz.clock import Clock, OutOfTime
 from robnb.lipschitz.forward import Local, localise
@@ -70,19 +71,28 @@ def bound(
 @torch.inference_mode(False)
 @torch.no_grad()
 def propagate(
-    model: Model, box_low: Array, box_high: Array, time_limit: float = 60, *, optimise: bool = False
+    model: Model,
+    box_low: Array,
+    box_high: Array,
+    time_limit: float = 60,
+    *,
+    optimise: bool = False,
+    relaxation: Relaxation = "optimal",
 ) -> tuple[Local, Gradients]:
     """Return the bounds on the inner nodes of both graphs, given corners that are batches of one.
 
     `Local.gates[i]` describes hidden layer i + 1. `Gradients.low[i]` and `high[i]` enclose g_i,
     with a row for each output. They are linear bounds where the gate is open, and else intervals.
+    `relaxation` is the paper's "optimal" one, "recurjac" or "interval".
     """
+    if relaxation not in get_args(Relaxation):
+        raise ValueError(f"relaxation must be one of {get_args(Relaxation)}, not {relaxation!r}")
     clock, net = Clock(time_limit), read(model, box_low)
     box = between(net, box_low, box_high)
     local = localise(net, box, clock.share(0.5))
     if optimise:
         local = localise(net, box, clock.share(0.5), local)
-    return local, bound_gradients(local, clock)
+    return local, bound_gradients(local, clock, relaxation)
 
 
 def widened(gradients: Gradients) -> tuple[Tensor, Tensor]:

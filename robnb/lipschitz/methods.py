@@ -39,7 +39,8 @@ def _propagate(
     clock: Clock | None = None,
     refine: Local | None = None,
 ) -> tuple[Local, Gradients]:
-    clock = clock or record.clock
+    # After the time is up, intervals finish the job in about two passes.
+    clock = clock or Clock(max(record.clock.left - 2 * record.pass_seconds, 0))
     local = localise(record.net, record.box, clock.share(0.5), refine)
     gradients = bound_gradients(local, clock, relaxation)
     record.unstable = [int(gates.span.count_nonzero()) for gates in local.gates]
@@ -137,7 +138,7 @@ def auto(record: Record, optimise: bool) -> None:
             record, "linear", False, clock=clock.share(0.3), refine=local
         )
         local, bounds = refined, torch.minimum(bounds, gradients.norm)
-    _find_witness(record, bounds, share=0.07)
+    _find_witness(record, bounds, share=0.03)
     net, bounds = _certificate(record, local, bounds)
     if record.closed or not any(local.counts):
         return

@@ -32,10 +32,16 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
+def _varies(value: Any) -> bool:
+    return isinstance(value, Symbol) and bool(value.memory[0].terms)
+
+
 def _constant(op: Any, value: Any) -> np.ndarray:
-    if isinstance(value, Symbol):
+    if _varies(value):
         raise refusal(op, " when two of its operands depend on the input")
-    return as_numpy(value)
+    return (
+        value.vector().bias.reshape(value.shape) if isinstance(value, Symbol) else as_numpy(value)
+    )
 
 
 def _spread(value: Any, shape: Shape) -> Affine:
@@ -76,6 +82,8 @@ def _view(op: Any, x: Symbol, *args: Any, **options: Any) -> Any:
 @rule("upsample_nearest1d", "upsample_nearest2d")
 def _copy(op: Any, x: Symbol, *args: Any) -> Symbol:
     def on_host(value: Any) -> Any:
+        if isinstance(value, Symbol):
+            raise refusal(op, " at positions that depend on the input")
         if isinstance(value, list):
             return [on_host(item) for item in value]
         return value.cpu() if isinstance(value, Tensor) else value
@@ -97,9 +105,13 @@ def _assign(op: Any, x: Symbol, source: Any, *options: Any) -> Symbol:
     return symbol(_spread(source, x.shape), x.shape, x)
 
 
-@rule("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
+@rule("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "new_empty")
 def _filled(op: Any, x: Symbol, *args: Any, **options: Any) -> Tensor:
-    return op(torch.empty(x.shape, dtype=x.dtype, device=x.device), *args, **options)
+    """The result is a constant, but a symbol, so that the model can write symbols into it."""
+    made = op(torch.empty(x.shape, dtype=x.dtype, device=x.device), *args, **options)
+    if op._schema.name == "aten::new_empty":
+        made.zero_()
+    return symbol(_spread(made, made.shape), made.shape, made) if made.is_floating_point() else made
 
 
 @rule("_assert_tensor_metadata")
@@ -146,7 +158,7 @@ def _subtract_from(op: Any, a: Any, b: Any, alpha: float = 1) -> Symbol:
 
 @rule("mul")
 def _multiply(op: Any, a: Any, b: Any) -> Symbol:
-    a, b = (a, b) if isinstance(a, Symbol) else (b, a)
+    a, b = (a, b) if isinstance(a, Symbol) and not _varies(b) else (b, a)
     vector, factor, shape, like = _pair(a, _constant(op, b))
     return symbol(vector.scaled(factor.bias), shape, like)
 
@@ -179,7 +191,7 @@ def _product(op: Any, a: Tensor, b: Tensor) -> Symbol:
 
 @rule("addmm")
 def _linear(op: Any, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Any:
-    return _add(op, bias if beta == 1 else beta * bias, a @ b, alpha)
+    return _add(op, bias if beta == 1 else beta * bias, _product(op, a, b), alpha)
 
 
 def _two(values: Shape) -> list[int]:
@@ -231,7 +243,7 @@ def _convolve(op: Any, x: Symbol, weight: Tensor, bias: Tensor | None, *options:
     return symbol(z if bias is None else z.shifted(_per_channel(op, bias, out)), out, x)
 
 
-@rule("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+@rule("native_batch_norm", "_batch_norm_no_update", "cudnn_batch_norm", "miopen_batch_norm")
 @rule("_native_batch_norm_legit", "_native_batch_norm_legit_no_training")
 def _batch_norm(op: Any, x: Symbol, weight: Any, bias: Any, *options: Any) -> tuple[Tensor, ...]:
     mean, variance, *training, _, eps = options
@@ -364,7 +376,7 @@ def _max_pool(op: Any, x: Symbol, size: Shape, *options: Any) -> tuple[Symbol, T
     shape = op(_ones(x.shape), size, *options)[0].shape
     index = _windows(x.shape, shape, size, stride or size, padding, dilation)
     index = np.where(index < 0, index.max(2, keepdims=True), index)  # Padding never wins.
-    return _largest(x, index.reshape(math.prod(shape), -1), shape), _no_indices(x)
+    return _largest(x, index.reshape(math.prod(shape), -1), shape), _unknown(shape, x)
 
 
 @rule("adaptive_max_pool2d")
@@ -380,6 +392,7 @@ def _reduce_max(op: Any, x: Symbol, dims: Shape = (), keep: bool = False) -> Sym
     return _largest(x, *_groups(x, dims, keep))
 
 
-def _no_indices(x: Symbol) -> Tensor:
-    """Where the maxima lie depends on the input, so a model that reads this is stopped."""
-    return torch.empty(0, dtype=torch.long, device=x.device)
+def _unknown(shape: Shape, x: Symbol) -> Symbol:
+    """Where the maxima lie depends on the input. As NaN, that stops any model that uses it."""
+    like = torch.empty(0, dtype=torch.long, device=x.device)
+    return symbol(Affine({}, np.full(math.prod(shape), np.nan)), shape, like)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import subprocess
 import sys
 import tempfile
@@ -52,8 +53,11 @@ def auto_lirpa(record: Record, model: Model) -> None:
 
 def from_source(model: nn.Module, low: Tensor, high: Tensor, clock: Clock) -> list[float]:
     """Return the bound of auto_LiRPA 0.7 for each output, without slope optimisation."""
-    from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
-    from auto_LiRPA.jacobian import GradNorm, JacobianOP
+    with warnings.catch_warnings(action="ignore"):
+        from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
+        from auto_LiRPA.jacobian import GradNorm, JacobianOP
+
+    logging.getLogger("auto_LiRPA.utils").setLevel(logging.WARNING)
 
     class RowNorm(nn.Module):
         def __init__(self) -> None:

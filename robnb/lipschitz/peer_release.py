@@ -6,6 +6,7 @@ That release has no interface for Jacobians, so the backward graph is spelt out 
 import json
 import sys
 import types
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from torch import Tensor, nn
 
 def import_patched() -> Any:
     """Give auto_LiRPA 0.3 the few private names of NumPy and PyTorch that have since gone."""
-    from torch.onnx import symbolic_helper
     from torch.onnx._internal.torchscript_exporter._globals import GLOBALS
 
     def set_opset(version: int) -> None:
@@ -23,7 +23,7 @@ def import_patched() -> Any:
 
     stand_in = sys.modules["numpy.lib.arraysetops"] = types.ModuleType("arraysetops")
     vars(stand_in)["isin"] = np.isin
-    vars(symbolic_helper)["_set_opset_version"] = set_opset
+    vars(import_module("torch.onnx.symbolic_helper"))["_set_opset_version"] = set_opset
     node: Any = torch._C.Node
     node.__getitem__ = lambda self, key: getattr(self, self.kindOf(key))(key)
 
@@ -55,7 +55,7 @@ class Backward(nn.Module):
     def forward(self, a: Tensor, *shares: Tensor) -> Tensor:
         for i, on in enumerate(self.on):
             g = self.plus[i](a)
-            a = on(g) + shares[2 * i] * g.relu() - shares[2 * i + 1] * self.minus[i](a).relu()
+            a = on(g) + g.relu() * shares[2 * i] - self.minus[i](a).relu() * shares[2 * i + 1]
         return self.plus[-1](a).abs().sum(1, keepdim=True)
 
 

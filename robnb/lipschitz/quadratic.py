@@ -95,17 +95,28 @@ def certify(
         m, s = m[:, None], s[:, None]  # s is r / sqrt(mu).
         if F is not None:
             G = F[..., :n] * s
-            X, scale = _solve(G @ G.mT, N.times(F[..., :n] * m) + F[..., n:], scale, slack)
-            Q, F = (X.mT * scale[..., None]) @ X, None
+            X, scale = _solve(_gram(G.mT), N.times(F[..., :n] * m) + F[..., n:], scale, slack)
+            Q, F = _gram(X * scale[..., None].sqrt()), None
         else:
             own, cross = Q[:, :n, :n], Q[:, :n, n:]
             P = N.times(own * m) + cross
             X, scale = _solve((own * s).mul_(s.mT), s.mT * P, scale, slack)
             half = N.times((P + cross).mT * (m / 2))
-            Q = (X.mT @ X).add_(Q[:, n:, n:]).add_(half).add_(half.mT)
+            Q = _gram(X).add_(Q[:, n:, n:]).add_(half).add_(half.mT)
         Q = N.add_gram(Q.contiguous(), scale * mu)
     bounds = (chosen.inputs.sum(1, keepdim=True) * Q.diagonal(dim1=1, dim2=2).abs()).sqrt()
     return bounds.nan_to_num(torch.inf, torch.inf)
+
+
+def _gram(X: Tensor, band: int = 384) -> Tensor:
+    """Return X'X. On a CPU, it pays to compute one triangle and mirror it."""
+    if X.is_cuda or (size := X.shape[2]) <= band:
+        return X.mT @ X
+    Q = X.new_empty(len(X), size, size)
+    for start in range(0, size, band):
+        rows = X[..., start : start + band].mT @ X[..., start:]
+        Q[:, start : start + band, start:], Q[:, start:, start : start + band] = rows, rows.mT
+    return Q
 
 
 def _solve(K: Tensor, Y: Tensor, scale: Tensor, slack: float) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from robnb.lipschitz.symbols import Symbol, places_in, symbol
 from robnb.runtime import Array, as_tensor, evaluating, placement
 
 Model = nn.Module | ExportedProgram | Network
-WORTH_A_GPU = 10**6  # Weights. With fewer, launching kernels takes longer than the arithmetic.
+WORTH_A_GPU = 300_000  # Weights. With fewer, launching kernels outlasts the arithmetic.
 
 
 def read(model: Model, x: Array, device: torch.device | str | None = None) -> Network:

@@ -46,7 +46,9 @@ class Record:
         self.lower, self.upper, self.method = -math.inf, math.inf, ""
         self.unstable: list[int] = []
         self.history: list[tuple[float, float, float]] = []
+        start = clock.elapsed
         self.attained(near_centre(box))
+        self.pass_seconds = clock.elapsed - start  # The cost of one pass through both graphs.
 
     @property
     def closed(self) -> bool:

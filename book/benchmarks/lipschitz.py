@@ -1,0 +1,201 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#     notebook_metadata_filter: -jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Lipschitz benchmark
+#
+# This page sets `robnb.lipschitz` beside auto_LiRPA 0.7, the authors' library, in one process and in
+# turns. Every figure is for all outputs. The page is drawn from records, which these commands make:
+#
+# ```bash
+# robnb run benchmarks/lipschitz --record                  # on one CPU core
+# robnb run benchmarks/lipschitz --record --profile full   # on a GPU
+# ```
+#
+# That version of auto_LiRPA is [installed from its source](../reference/lipschitz). Without it, the
+# columns that need it stay empty.
+
+# %% tags=["parameters", "remove-cell"]
+profile = "quick"  # Or "full" on a GPU.
+changes = {}
+measure = True  # False only draws the records.
+
+# %% tags=["hide-input"]
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+
+import pandas as pd
+import torch
+
+from robnb import lipschitz
+from robnb.book import lipschitz_setups as setups
+from robnb.book import notebook, page
+from robnb.book.timing import race
+from robnb.lipschitz import peer
+from robnb.lipschitz.clock import Clock
+from robnb.runtime import default_device
+
+run = notebook.start("benchmarks/lipschitz", profile, changes)
+p = run.p
+has_peer, on_gpu = peer.installed() == "source", default_device().type == "cuda"
+
+
+def show(name, columns, caption):
+    for where, rows in run.measurements(name).items():
+        page.table(pd.DataFrame(rows, list(columns)).T, f"{caption} {where}", columns)
+
+
+if measure:
+    torch.set_num_threads(1)
+    if not has_peer:
+        page.say("auto_LiRPA 0.7 is not installed, so this run skips the comparisons with it.")
+
+# %% [markdown]
+# ## Memory
+#
+# The target for `linear` on the CIFAR-10 CNN-2C2F is 3 GB. On a CPU we measure the peak of a fresh
+# process, PyTorch itself included. On a GPU we measure the peak of device memory, and there
+# auto_LiRPA runs too. The network is untrained and ε is 1/255.
+
+# %% tags=["hide-input"]
+if measure and on_gpu:
+    methods = ["linear", "auto_lirpa"] if has_peer else ["linear"]
+    run.keep("memory", {m: setups.memory_of_linear(p.channels, m) for m in methods})
+elif measure:
+    with ProcessPoolExecutor(1, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        run.keep("memory", {"linear": pool.submit(setups.memory_of_linear, p.channels).result()})
+show(
+    "memory", {"Peak (GB)": "{:.2f}", "First call (s)": "{:.1f}"}, "One bound on CIFAR-10 CNN-2C2F."
+)
+
+# %% [markdown]
+# ## The linear bound
+#
+# Both sides start from the PyTorch module, so both times include reading the graph. auto_LiRPA runs
+# in float32, without gradients or slope optimisation, which is its fastest setting. Ours runs in
+# float64, and keeps the two MLPs on the CPU even when there is a GPU. The targets are a bound that is
+# no looser, and 50× on the paper's MLP, 20× on CNN-2C2F and 10× on the deeper and the strided network.
+
+
+# %% tags=["hide-input"]
+def time_linear(model):
+    found = {}
+
+    def ours():
+        found["ours"] = lipschitz.bound(model, x, p.eps, "linear", time_limit=600).upper
+
+    def theirs():
+        found["theirs"] = max(peer.from_source(model, x - p.eps, x + p.eps, Clock()))
+
+    ours()
+    # The short call gets three turns to the long one's one, since the first finds a cold cache.
+    seconds = race(
+        dict.fromkeys(range(3), ours) | ({"theirs": theirs} if has_peer else {}), p.rounds
+    )
+    slow, fast = seconds.pop("theirs", None), min(seconds.values())
+    return [
+        found.get("theirs"),
+        found["ours"],
+        slow and 1000 * slow,
+        1000 * fast,
+        slow and slow / fast,
+    ]
+
+
+if measure:
+    networks = {
+        name: setups.trained(setups.MNIST_NETWORKS[name], p.dataset, p.training_images, epochs, 0)
+        for name, epochs in zip(p.networks, p.epochs, strict=True)
+    }
+    (x,) = setups.first_inputs(p.dataset, 1)
+    linear = run.keep("linear", {name: time_linear(model) for name, model in networks.items()})
+columns = dict.fromkeys(
+    ["auto_LiRPA's bound", "Our bound", "auto_LiRPA (ms)", "Ours (ms)"], "{:,.1f}"
+)
+show("linear", columns | {"Gain": "{:.0f}×"}, "The linear bound on the first test input.")
+
+# %% [markdown]
+# ## The tightest bound in a given time
+#
+# The targets for `auto` are to be 2× tighter than auto_LiRPA on the MLPs within 1 s, and 4× tighter
+# on CNN-2C2F within 20 s on one core. No bound can be below the attained norm.
+
+
+# %% tags=["hide-input"]
+def tighten(name, seconds):
+    b, theirs = lipschitz.bound(networks[name], x, p.eps, time_limit=seconds), linear[name][0]
+    return [seconds, b.seconds, b.lower, b.upper, theirs and theirs / b.upper]
+
+
+if measure:
+    run.keep("auto", {name: tighten(name, s) for name, s in zip(networks, p.seconds, strict=True)})
+columns = dict.fromkeys(["Limit (s)", "Taken (s)", "Attained", "Bound"], "{:,.1f}")
+show(
+    "auto", columns | {"Tighter than auto_LiRPA": "{:.1f}×"}, "The bound of auto on the same input."
+)
+
+# %% [markdown]
+# ## The exact constant of the paper's MLP
+#
+# The target is 2 s, where the paper has only a bound after 52 s. The time of a search varies widely
+# from one input to the next, so here are the first few.
+
+
+# %% tags=["hide-input"]
+def solve(image):
+    b = lipschitz.bound(networks["MLP"], image, p.eps, time_limit=p.exact_seconds)
+    return [sum(b.unstable), b.lower, b.upper, "yes" if b.exact else "no", b.seconds]
+
+
+if measure:
+    images = setups.first_inputs(p.dataset, p.exact_inputs)
+    run.keep("exact", {f"Input {i}": solve(image) for i, image in enumerate(images)})
+columns = {
+    "Unstable": "{:.0f}",
+    "Attained": "{:.2f}",
+    "Bound": "{:.2f}",
+    "Exact": "{}",
+    "Seconds": "{:.2f}",
+}
+show("exact", columns, "The exact search.")
+
+# %% [markdown]
+# ## Time limits
+#
+# The target is to return within a second of the limit, or within 10% of it.
+
+# %% tags=["hide-input"]
+SLOW = ["auto", "quadratic", "bab", "mip", "lipbab"]
+
+
+def overrun(model, method):
+    bound = partial(lipschitz.bound, model, x, p.eps, method)
+    return max(0, *(race({0: partial(bound, time_limit=t)}, 1)[0] - t for t in p.limits))
+
+
+if measure:
+    run.keep(
+        "limits", {name: [overrun(model, m) for m in SLOW] for name, model in networks.items()}
+    )
+show("limits", dict.fromkeys(SLOW, "{:.2f}"), "The most seconds by which a call passed its limit.")
+
+# %% [markdown]
+# The speed of `linear` has four sources. The graph is read by one call of `forward`, with no export.
+# All outputs share the forward bounds and most of the first substitution. Neurons that are always
+# off are left out. And convolutions are cut into small dense blocks that fit a CPU's cache.
+
+# %% tags=["remove-cell"]
+run.finish()

@@ -1,0 +1,499 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#     notebook_metadata_filter: -jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # 8. Closing the gap
+#
+# The [last chapter](jacobian) ended with an upper bound that was several times the steepest
+# Jacobian we could find. Which of the two is wrong? This chapter squeezes the constant from both
+# sides until, on a small network, they meet. You will learn
+#
+# - how to search for a steep input when the thing to maximise has no gradient;
+# - how the paper's branching works, and why it can stall above the truth;
+# - where the linear bound loses most, and how a *quadratic certificate* wins it back;
+# - how each bound fares as the box, the width and the depth grow.
+#
+# The certificate and the exact search go beyond Shi et al. (2022).
+
+# %% tags=["parameters", "remove-cell"]
+profile = "quick"  # Or "full", or "paper".
+changes = {}  # Your own values for the parameters below, such as {"seconds": 10}.
+
+# %% tags=["hide-input"]
+import itertools
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+from robnb import data, lipschitz, models
+from robnb.book import figures, notebook, page
+from robnb.book import lipschitz_setups as setups
+from robnb.book.lipschitz_setups import STYLES
+from robnb.lipschitz import quadratic
+
+run = notebook.start("lipschitz/gap", profile, changes)
+p = run.p
+
+# %% [markdown]
+# ## Three sources of slack
+#
+# Recall that a row of the Jacobian is $g_0$, where $g_{i-1} = W_i^\top (d_i \odot g_i)$ and $d_i$
+# holds the gates of layer $i$. A *pattern* sets every unstable gate to 0 or 1, and so fixes the
+# Jacobian. The constant is the largest $\|g_0\|_1$ over the patterns that some input in the box
+# has. The linear bound can exceed it for three reasons:
+#
+# 1. It may call a neuron unstable that in fact never switches.
+# 2. It lets every entry of $g_0$ choose its own worst gates, although all entries share one pattern.
+# 3. It counts patterns that no input has.
+#
+# The first is a matter of better forward bounds. `optimise=True` tunes the lower line of each ReLU
+# by gradient descent, as the paper does, and it helps only when a neuron becomes stable. To see the
+# other two, we list all the patterns of a network with two inputs and ten hidden neurons.
+
+# %%
+torch.manual_seed(1)
+small, origin = models.mlp((2,), (5, 5), 1).double(), torch.zeros(1, 2).double()
+W1, W2, W3 = (layer.weight.detach() for layer in small[1::2])
+
+patterns = torch.tensor(list(itertools.product([0.0, 1.0], repeat=10))).double()
+norms = ((W3 * patterns[:, 5:]) @ W2 * patterns[:, :5] @ W1).abs().sum(1)
+
+grid = torch.cartesian_prod(*[torch.linspace(-8, 8, 800).double()] * 2)
+gates = torch.cat([small[:2](grid), small[:4](grid)], 1) > 0
+occurring = norms[(gates.long() @ 2 ** torch.arange(9, -1, -1)).unique()]
+on_small = {m: lipschitz.bound(small, origin, 8, m) for m in ("linear", "quadratic", "bab", "auto")}
+
+# %% tags=["hide-input"]
+(ax,) = figures.panels(height=2.8)
+ax.figure.set_figwidth(7.6)
+bins = np.linspace(0, float(norms.max()), 40)
+ax.hist(norms, bins, color="#cfcfcf", label=f"all {len(norms):,} patterns")
+ax.hist(occurring, bins, color=figures.BLACK, label=f"the {len(occurring)} that occur")
+for method, b in on_small.items():
+    ax.axvline(b.upper, ls="--" if method == "bab" else "-", **STYLES[method])
+ax.set(xlabel=r"$\|g_0\|_1$", ylabel="patterns", yscale="log")
+ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
+figures.show(
+    ax,
+    """Branching ends at the worst pattern, whether or not it occurs. Only the search, which asks that
+    question, ends at the constant.""",
+)
+run.theorem(
+    "search-is-exact",
+    "The search returns the largest norm among the patterns that occur.",
+    measure="Relative difference from a grid of 640,000 inputs",
+    value=abs(on_small["auto"].upper / occurring.max() - 1),
+    form="{:.0e}",
+    holds=(0, 1e-6),
+)
+
+# %% [markdown]
+# ## From below: a witness
+#
+# A grid works only in two dimensions. In 784 we must climb, but the norm is constant on each linear
+# piece, so its gradient in $x$ is zero. The remedy is to use the true gates when computing the norm,
+# and to pretend that each is a sigmoid when differentiating it. That tells us which way to move $x$
+# to open the gates that would help. Every bound comes with the best input that was found, its
+# `witness`, and `lower` is the Jacobian's norm there, which anyone can check.
+
+# %%
+train = partial(
+    setups.trained, dataset=p.dataset, images=p.training_images, epochs=p.epochs, seed=p.seed
+)
+mlp = train(setups.MNIST_NETWORKS["MLP"]).cpu()
+(x,) = setups.first_inputs(p.dataset, 1)
+witness = lipschitz.bound(mlp, x, p.eps, "quadratic").witness
+rows = [torch.autograd.functional.jacobian(mlp, point)[0, :, 0, 0] for point in (x, witness)]
+rows = [J[J.abs().sum((1, 2)).argmax()] for J in rows]
+
+# %% tags=["hide-input"]
+axes = figures.panels(4, height=2.1)
+figures.pictures(axes[::2], [x[0], witness[0]])
+for ax, row in zip(axes[1::2], rows, strict=True):
+    ax.imshow(row, "RdBu_r", vmin=-rows[1].abs().max(), vmax=rows[1].abs().max())
+    ax.set(title=f"norm {row.abs().sum():.0f}", xticks=[], yticks=[], frame_on=False)
+axes[0].set_title("the input")
+axes[2].set_title("the witness")
+figures.show(
+    axes[0],
+    "The centre of the box and a steeper point inside it, each with the largest row of its Jacobian.",
+)
+
+# %% [markdown]
+# ## From above: branching
+#
+# The paper attacks the second source of slack by cases. It picks an unstable neuron, and bounds the
+# backward graph once with that gate at 0 and once at 1. The larger of the two is a valid bound, and
+# it is tighter because the entries of $g_0$ now agree about one gate. Then it splits the worse case
+# again, and so on. We keep the cases of all outputs in one queue, so that no time goes to an output
+# that cannot be the largest, and the head of the queue is a valid bound whenever we stop.
+#
+# Each split settles one gate and doubles the cases. With 40 unstable neurons that can work, and with
+# 4,000 it cannot. We need a bound that makes the entries agree about *all* gates at once.
+#
+# ## From above: a quadratic certificate
+#
+# Write a gate's range as $m \pm r$. Then the gated gradient is $a = m \odot g + r \odot w$, for some
+# $w$ with $w_j^2 \le g_j^2$. This description is exact, and it is quadratic. So instead of passing a
+# linear function through the layers, we pass a quadratic form, in which the cross terms remember
+# that two entries of $g_0$ depend on the same $w$.
+#
+# ```{prf:theorem} Quadratic certificate
+# :label: quadratic-certificate
+# Choose positive numbers $\lambda$ for the inputs and $\mu$ for the unstable neurons. In each layer,
+# let $M$, $R$ and $D$ be the diagonal matrices of $m$, $r$ and $\mu$, with $\mu = 0$ for a stable
+# neuron. Starting from $Q_1 = W_1 \operatorname{diag}(\lambda)^{-1} W_1^\top$, define
+#
+# $$
+# H_i = D - R Q_i R, \qquad
+# Q_{i+1} = W_{i+1} \big(M Q_i M + M Q_i R\, H_i^{-1} R Q_i M + D\big) W_{i+1}^\top ,
+# $$
+#
+# where $H_i$ and its inverse are taken on the unstable neurons only. If every $H_i$ is positive
+# definite, then on the whole box, and for every output $k$,
+#
+# $$
+# \|\nabla f_k\|_1^2 \le (Q_n)_{kk} \sum_j \lambda_j .
+# $$
+# ```
+#
+# The idea is that of Lagrange multipliers. We may add $\mu_j (g_j^2 - w_j^2)$ to an upper bound,
+# since it is never negative. If $\mu$ is large enough, the sum is concave in $w$, and we can maximise
+# over *all* $w$ in closed form. What is left is a quadratic form in the layer above.
+#
+# ```{prf:proof}
+# :class: dropdown
+# By the Cauchy-Schwarz inequality, $\|g_0\|_1^2 \le \sum_j \lambda_j \cdot \sum_j g_{0j}^2 / \lambda_j$.
+# Since $g_0 = W_1^\top a_1$, the second factor is $a_1^\top Q_1 a_1$. Now take any layer, and drop
+# its index. With $w = 0$ on stable neurons, $w^\top D w \le g^\top D g$, and so
+#
+# $$
+# a^\top Q a \le (M g + R w)^\top Q (M g + R w) - w^\top D w + g^\top D g
+# = g^\top (M Q M + D) g + 2 w^\top R Q M g - w^\top H w .
+# $$
+#
+# As $H$ is positive definite, the last two terms are largest at $w = H^{-1} R Q M g$, where they
+# equal $g^\top M Q R H^{-1} R Q M g$. Substituting $g_i = W_{i+1}^\top a_{i+1}$ gives
+# $a_i^\top Q_i a_i \le a_{i+1}^\top Q_{i+1} a_{i+1}$. At the top, $a_n$ is the $k$-th unit vector.
+# ```
+#
+# The best multipliers solve a semidefinite programme, a relative of LipSDP (Fazlyab et al., 2019) and
+# of diagonal scaling in robust control. We need no solver, because the theorem holds for *any*
+# multipliers. A few sweeps of a power iteration propose them, and a Cholesky factor of each $H_i$
+# proves that they are allowed. The code first multiplies out the stable neurons, so that its
+# matrices are only as large as the number of unstable ones.
+
+# %% tags=["remove-input"]
+page.source(quadratic.certify)
+
+# %% [markdown]
+# ## The exact search
+#
+# For the third source of slack we branch again, with the certificate as the bound of each case.
+# When the head of the queue is a complete pattern, the network is affine there, and a linear
+# programme tells whether any input has that pattern. If none does, we drop it. If one does, that
+# input attains the largest bound in the queue, so it is a witness and its norm *is* the constant.
+#
+# `method="auto"` runs the linear bound, the certificate and the search in turn. Here it races the
+# methods of the paper's table on the paper's MLP.
+
+# %%
+race = {
+    m: lipschitz.bound(mlp, x, p.eps, m, time_limit=p.seconds) for m in ("lipbab", "bab", "auto")
+}
+race["auto"]
+
+
+# %% tags=["hide-input"]
+def thinned(b):
+    steps = np.array([*b.history, (b.seconds, b.lower, b.upper)])
+    return steps[np.unique(np.geomspace(1, len(steps), 60).round().astype(int)) - 1]
+
+
+run.keep("race", {method: thinned(b) for method, b in race.items()})
+panels = run.both("race")
+axes = figures.panels(len(panels), height=3.3)
+for ax, (title, histories) in zip(axes, panels.items(), strict=True):
+    for method, history in histories.items():
+        seconds, lower, upper = np.array(history).T
+        ax.step(seconds, upper, where="post", **STYLES[method])
+    ax.step(seconds, lower, where="post", **STYLES["lower"])
+    ax.set(title=title, xscale="log", xlabel="seconds", ylim=(0, 1.15 * histories["lipbab"][0][2]))
+axes[0].set_ylabel("bound on the constant")
+axes[0].legend(loc="lower left", ncols=2)
+figures.show(
+    axes[0],
+    """Upper bounds fall and the attained norm rises. The certificate is the large step in the red
+    curve, and the search does the rest.""",
+)
+auto = race["auto"]
+run.claim(
+    "closes-the-gap",
+    "On the paper's MLP, the search finds the exact constant within seconds.",
+    source="This book",
+    measure="Upper bound over attained norm at the time limit",
+    value=auto.upper / auto.lower,
+    form="{:.3f}",
+    holds=(1, 1 + 1e-6),
+    partly=(1, 1.1),
+    expect={"quick": (1, 1.3), "full": (1, 2)},
+)
+
+# %% [markdown]
+# ## Tightness against the box, the width and the depth
+#
+# Without branching, how far is each bound from the steepest input that we can find? We vary the box
+# on a digit classifier with four hidden layers of 64 neurons. For width and depth we use the paper's
+# synthetic task: points in $[0, 1]^{16}$ take the random label of the nearest of 80 leaders, and the
+# box lies at the centre of the cube. Each point of a curve is one network and one box.
+
+
+# %%
+def compare(model, x, eps, seconds=60):
+    """Return the three upper bounds and the attained norm."""
+    net = lipschitz.read(model, x)
+    found = {
+        m: lipschitz.bound(net, x, eps, m, time_limit=10 * seconds) for m in ("recurjac", "linear")
+    }
+    found["quadratic"] = lipschitz.bound(net, x, eps, "quadratic", time_limit=seconds)
+    return {m: b.upper for m, b in found.items()} | {"lower": found["quadratic"].lower}
+
+
+generator = torch.Generator().manual_seed(p.seed)
+points, leaders = torch.rand(7080, 16, generator=generator).split([7000, 80])
+labels = torch.randint(10, (80,), generator=generator)[torch.cdist(points, leaders).argmin(1)]
+
+
+def synthetic(hidden):
+    model = setups.fitted(partial(models.mlp, (16,), hidden), points, labels, 10, p.seed)
+    return compare(model, torch.full((1, 16), 0.5), p.eps)
+
+
+deep = train(setups.MNIST_NETWORKS["Deep MLP"])
+sweeps = {
+    "half-width ε": [(eps, compare(deep, x, eps)) for eps in p.epsilons],
+    "width, with two hidden layers": [(w, synthetic([w, w])) for w in p.widths],
+    "hidden layers, of width 32": [(n, synthetic([32] * n)) for n in p.depths],
+}
+
+# %% tags=["hide-input"]
+BOUNDS = ["recurjac", "linear", "quadratic"]
+run.keep("sweeps", sweeps)
+for title, kept in run.both("sweeps").items():
+    axes = figures.panels(3, height=2.9, sharey=True)
+    for ax, (label, rows) in zip(axes, kept.items(), strict=True):
+        at = [value for value, _ in rows]
+        for method in BOUNDS:
+            ax.plot(at, [row[method] / row["lower"] for _, row in rows], "o-", **STYLES[method])
+        ax.set(xlabel=label, xscale="log", yscale="log")
+        ax.yaxis.set_major_formatter("{x:g}")
+        if isinstance(at[0], int):
+            ax.set_xticks(at, map(str, at))
+            ax.set_xticks([], minor=True)
+    axes[0].set_ylabel("bound over attained norm")
+    axes[0].legend(loc="upper left")
+    figures.show(
+        axes[0],
+        f"{title}. A ratio of 1 is exact. The methods agree on small boxes, and part as more gates become unknown.",
+    )
+by_eps, _, by_depth = sweeps.values()
+run.claim(
+    "certificate-halves",
+    "On a large box, the certificate is at least twice as tight as the linear bound.",
+    source="This book",
+    measure="Linear bound over the certificate, on the deep MLP at the largest ε",
+    value=by_eps[-1][1]["linear"] / by_eps[-1][1]["quadratic"],
+    form="{:.1f}×",
+    holds=(2, np.inf),
+    expect={"quick": (3, 15), "full": (1.5, 100)},
+)
+
+# %% [markdown]
+# On a small box few gates are unknown, the linear bound is nearly exact, and the certificate has
+# little to add. On a large one all gates are unknown, so the curves level off: from there on, each
+# bound is a *global* Lipschitz constant. With depth, the errors of successive layers multiply.
+#
+# ## Convolutional networks
+#
+# The paper's headline is that it scales to networks with four convolutions, on CIFAR-10 and
+# Tiny-ImageNet, and that there it is "up to 20X" tighter than RecurJac. The `full` profile trains
+# its four architectures, on part of the data and without augmentation. The `quick` profile makes
+# narrow versions for the digits.
+#
+# What makes this affordable is that a neuron depends only on its receptive field. We bound the
+# neurons of one small tile of positions together, and cut out of each convolution just the dense
+# block that the tile touches.
+
+# %%
+cnns = {}
+for dataset, count in zip(p.cnn_datasets, p.cnn_training_images, strict=True):
+    if dataset == "tiny-imagenet" and count < 7000:  # A small run makes do with validation images.
+        images, classes = data.load(dataset, "test", p.cnn_images + count)
+        training_set = images[p.cnn_images :], classes[p.cnn_images :]
+    else:
+        training_set = data.load(dataset, "train", count)
+    for convolutions in 2, 4:
+        network = partial(setups.colour_cnn, dataset, convolutions, p.cnn_channels)
+        model = setups.fitted(network, *training_set, p.cnn_epochs, p.seed)
+        rows = [
+            compare(model, image, p.cnn_eps, p.cnn_seconds)
+            for image in setups.first_inputs(dataset, p.cnn_images)
+        ]
+        cnns[f"{dataset}\n{convolutions}C2F"] = pd.DataFrame(rows).mean().to_dict()
+
+# %% tags=["hide-input"]
+run.keep("cnns", cnns)
+panels = run.both("cnns")
+axes = figures.panels(len(panels), height=3.3, width_ratios=[len(rows) for rows in panels.values()])
+for ax, (title, rows) in zip(axes, panels.items(), strict=True):
+    for i, method in enumerate([*BOUNDS, "lower"]):
+        heights = [row[method] for row in rows.values()]
+        bars = ax.bar(np.arange(len(rows)) + 0.22 * (i - 1.5), heights, 0.21, **STYLES[method])
+        ax.bar_label(bars, [f"{h:,.0f}" if h >= 10 else f"{h:.2g}" for h in heights], size=6.5)
+    ax.set(title=title, yscale="log", xticks=range(len(rows)), xticklabels=list(rows))
+axes[0].set_ylabel("bound on the constant")
+axes[0].figure.legend(
+    *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2 * len(panels)
+)
+figures.show(
+    axes[0],
+    """Bounds on networks with two and with four convolutions. Where the certificate does not fit the
+    time limit, its bar is the linear bound.""",
+)
+gain = max(row["recurjac"] / row["linear"] for row in cnns.values())
+run.claim(
+    "twenty-times-recurjac",
+    "On CNNs for CIFAR-10 and Tiny-ImageNet, the bound is up to 20 times tighter than RecurJac's.",
+    source="Shi et al.",
+    measure="Largest ratio of RecurJac's bound to the linear one",
+    value=gain if "cifar10" in p.cnn_datasets else None,
+    form="{:.1f}×",
+    holds=(20, np.inf),
+    partly=(2, 20),
+    paper="20×",
+    expect={"full": (1, np.inf)},
+)
+everything = [row for rows in sweeps.values() for _, row in rows] + list(cnns.values())
+run.theorem(
+    "bounds-above-witnesses",
+    "No bound in this chapter is below its witness.",
+    measure="Smallest ratio of a bound to the attained norm",
+    value=min(
+        *(row[m] / row["lower"] for row in everything for m in BOUNDS),
+        *(b.upper / auto.lower for b in race.values()),
+    ),
+    form="{:.3f}",
+    holds=(1, np.inf),
+)
+
+# %% [markdown]
+# ## Where it breaks
+
+# %%
+stuck = lipschitz.bound(deep, x, p.eps, time_limit=p.seconds)
+
+# %% tags=["remove-input"]
+deepest = by_depth[-1][1]
+page.say(f"""
+    **The search is exponential.** The deep MLP has {sum(stuck.unstable)} unstable neurons at
+    ε = {p.eps}. After {p.seconds:g} seconds, all we know is that its constant lies between
+    {stuck.lower:.0f} and {stuck.upper:.0f}, and the result says so with `exact={stuck.exact}`.
+
+    **Few inputs mean few patterns.** The certificate allows every pattern of the unstable gates.
+    With 784 inputs, most patterns of a narrow network do occur. With 16 inputs most do not, and on
+    the deepest synthetic network the certificate is {deepest["quadratic"] / deepest["lower"]:.1f}
+    times the attained norm.
+
+    **The certificate is cubic** in the number of unstable neurons, and needs one factorisation for
+    each output. It is skipped when that would not fit the time or the memory.
+
+    **Arithmetic is not exact.** Bounds are computed in float64 and raised by one part in $10^9$, but
+    without directed rounding. They describe the network over the real numbers.
+""")
+
+# %% [markdown]
+# ## What held
+
+# %% tags=["remove-input"]
+run.finish()
+
+# %% [markdown]
+# The `paper` profile trains the CNNs on the whole data sets, averages ten inputs, and gives the race
+# 60 seconds. Its time limits add up to about an hour and a half, and it needs a GPU.
+#
+# ## Exercises
+#
+# ```{exercise}
+# :label: hadamard-gates
+# Let $f(x) = \sum_j \operatorname{relu}(z_j)$ with $z = H x$, where $H$ is a $64 \times 64$ matrix
+# of $\pm 1$ with orthogonal columns, and let all gates be unknown. What does the linear bound give?
+# Show that the constant is at most $64^{3/2} = 512$.
+# ```
+#
+# ```{solution} hadamard-gates
+# :class: dropdown
+# Each entry of $g_0 = H^\top d$ picks its own gates and reaches 32 or more, so the linear bound is
+# above 2,000. But for one shared $d$, $\|g_0\|_1 \le 8 \|H^\top d\|_2 = 64 \|d\|_2 \le 512$. The
+# certificate does better still, because it splits $d$ into $\tfrac12 \pm \tfrac12$.
+# ```
+
+# %% tags=["hide-cell"]
+from scipy.linalg import hadamard
+
+spread = nn.Sequential(nn.Linear(64, 64, bias=False), nn.ReLU(), nn.Linear(64, 1, bias=False))
+spread.load_state_dict({"0.weight": torch.tensor(hadamard(64)), "2.weight": torch.ones(1, 64)})
+for method in "linear", "quadratic":
+    print(lipschitz.bound(spread, torch.zeros(1, 64), 1, method))
+
+# %% [markdown]
+# ```{exercise}
+# :label: branching-stalls
+# The function $\operatorname{relu}(x - 1) - \operatorname{relu}(-x - 1)$ has slope 1 or 0. What
+# will the paper's branching return on $[-2, 2]$, however long it runs?
+# ```
+#
+# ```{solution} branching-stalls
+# :class: dropdown
+# It returns 2, from the pattern with both gates open. That needs $x > 1$ and $x < -1$ at once, which
+# only the linear programme notices.
+# ```
+
+# %% tags=["hide-cell"]
+shrink = models.mlp((1,), (2,), 1)
+weights = [[1], [-1]], [-1, -1], [[1, -1]], [0]
+shrink.load_state_dict(dict(zip(shrink.state_dict(), map(torch.tensor, weights), strict=True)))
+for method in "bab", "auto":
+    print(lipschitz.bound(shrink, torch.zeros(1, 1), 2, method))
+
+# %% [markdown]
+# ```{exercise}
+# :label: slopes-help
+# For which boxes does slope optimisation tighten the linear bound of the deep MLP?
+# ```
+#
+# ```{solution} slopes-help
+# :class: dropdown
+# For those of middling size. On a tiny box the forward bounds are already tight, and on a large one
+# every neuron really is unstable.
+# ```
+
+# %% tags=["hide-cell"]
+for eps in 0.001, 0.02, 0.3:
+    plain, tuned = (lipschitz.bound(deep, x, eps, "linear", optimise=o) for o in (False, True))
+    counts = f"{sum(plain.unstable)} -> {sum(tuned.unstable)} unstable"
+    print(f"eps = {eps}: {counts}, bound {plain.upper:.0f} -> {tuned.upper:.0f}")

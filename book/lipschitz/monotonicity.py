@@ -1,0 +1,423 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#     notebook_metadata_filter: -jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # 9. Monotonicity
+#
+# Some promises about a model are not about small changes at all. A lender may have to promise that
+# a higher income never lowers a score, and a doctor may expect that a higher blood pressure never
+# lowers a risk. These are statements about the *sign* of a derivative over a whole range, and the
+# bounds of [chapter 7](jacobian) can prove them. Shi et al. (2022) give this as their application.
+# You will learn
+#
+# - how bounds on the Jacobian prove that an output is monotone, and what their silence means;
+# - how to decide the question exactly when only one input varies;
+# - what the counterexamples look like in a network that was trained in the ordinary way.
+
+# %% tags=["parameters", "remove-cell"]
+profile = "quick"  # Or "full", or "paper".
+changes = {}  # Your own values for the parameters below, such as {"epochs": 400}.
+
+# %% tags=["hide-input"]
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.datasets import load_diabetes
+
+from robnb import data, lipschitz, models, training
+from robnb.book import figures, notebook, page
+from robnb.book import lipschitz_setups as setups
+from robnb.book.lipschitz_setups import STYLES
+from robnb.lipschitz import monotone
+
+run = notebook.start("lipschitz/monotonicity", profile, changes)
+p = run.p
+
+# %% [markdown]
+# ## A model of people
+#
+# The paper uses the Adult census table, in which the task is to predict an income above \$50,000.
+# The `quick` profile uses the diabetes table that ships with scikit-learn, and predicts whether the
+# disease will progress more than the median in a year. In both, every column is scaled to $[0, 1]$,
+# and we study six numeric ones. The *score* is the logit of the positive class.
+
+# %% tags=["hide-input"]
+if p.table == "adult":
+    (table, outcome), (test_table, test_outcome) = map(data.adult_table, ("train", "test"))
+    NAMES = {
+        "age": "age",
+        "fnlwgt": "census weight",
+        "education-num": "education",
+        "capital-gain": "capital gain",
+        "capital-loss": "capital loss",
+        "hours-per-week": "weekly hours",
+    }
+elif p.table == "diabetes":
+    whole, progression = load_diabetes(return_X_y=True, as_frame=True)
+    whole, worse = (
+        (whole - whole.min()) / (whole.max() - whole.min()),
+        progression > progression.median(),
+    )
+    table, outcome, test_table, test_outcome = whole[:330], worse[:330], whole[330:], worse[330:]
+    NAMES = {
+        "age": "age",
+        "bmi": "body mass",
+        "bp": "blood pressure",
+        "s3": "HDL",
+        "s5": "triglycerides",
+        "s6": "blood sugar",
+    }
+else:
+    raise ValueError(f"table must be adult or diabetes, not {p.table!r}")
+features = {name: table.columns.get_loc(column) for column, name in NAMES.items()}
+x, y, test_x, test_y = (
+    torch.tensor(t.to_numpy(float)) for t in (table, outcome, test_table, test_outcome)
+)
+
+# %%
+network = partial(models.mlp, x.shape[1:], p.hidden, 2)
+model = setups.fitted(network, x, y, p.epochs, p.seed).cpu().double()
+people = test_x[: p.people].split(1)
+net = lipschitz.read(model, people[0])  # Read the graph once, for the many calls below.
+
+
+def segment(person, column, start=0.0, end=1.0):
+    """Return the corners of the box in which one column varies and all others are fixed."""
+    low, high = person.clone(), person.clone()
+    low[0, column], high[0, column] = start, end
+    return low, high
+
+
+# %% tags=["remove-input"]
+page.say(f"""
+    The network has {x.shape[1]} inputs and hidden layers of {", ".join(map(str, p.hidden))} neurons.
+    Its test accuracy is {training.accuracy(model, test_x, test_y):.0%}, where always giving the
+    commoner answer would reach {max(test_y.mean(), 1 - test_y.mean()):.0%}.
+""")
+
+# %% [markdown]
+# ## From bounds to signs
+#
+# ```{prf:proposition}
+# :label: sign-of-jacobian
+# If $\partial f_k / \partial x_j \ge 0$ wherever it exists in a box, Clarke's derivatives at the
+# kinks included, then $f_k$ never falls as $x_j$ grows inside that box.
+# ```
+#
+# The reason is that a network is continuous and piecewise smooth, so its change along a line is the
+# integral of its derivative. The backward graph gave us a lower and an upper bound for each entry of
+# the Jacobian, before we took the norm. If the lower one is at least 0, the score is increasing, and
+# if the upper one is at most 0, it is decreasing. If they straddle 0 we have learnt *nothing*: the
+# score may really turn, or the bounds may be loose.
+#
+# Following the paper, we fix one person, and let one column range over all of $[0, 1]$. Here is the
+# score along one such segment, with its true slope and the bounds on it.
+
+# %%
+name, column = list(features.items())[2]
+path = lipschitz.walk(net, *segment(people[0], column))
+
+
+def slope_bounds(person, column, pieces=1, relaxation="optimal"):
+    """Return bounds (pieces, 2) on the score's slope, on equal parts of the segment."""
+    found = []
+    for i in range(pieces):
+        box = segment(person, column, i / pieces, (i + 1) / pieces)
+        _, g = lipschitz.propagate(net, *box, relaxation=relaxation)
+        found.append([g.low[0][1, column].item(), g.high[0][1, column].item()])
+    return np.array(found)
+
+
+# %% tags=["hide-input"]
+left, right = figures.panels(2, height=3)
+left.plot(path.knots, path.values[:, 1], color=figures.BLACK)
+left.plot(path.knots, path.values[:, 1], "|", color=figures.GREY, ms=7, mew=0.6)
+left.set(xlabel=f"{name}, scaled", ylabel="score")
+for pieces, colour, label in (
+    (1, figures.BLUE, "whole segment"),
+    (p.pieces, figures.GREEN, f"{p.pieces} parts"),
+):
+    least, most = slope_bounds(people[0], column, pieces).T
+    right.stairs(
+        most,
+        np.linspace(0, 1, pieces + 1),
+        baseline=least,
+        fill=True,
+        color=colour,
+        alpha=0.3,
+        label=label,
+    )
+right.stairs(path.slopes[:, 1], path.knots, baseline=None, color=figures.BLACK, label="true slope")
+right.axhline(0, color=figures.RED, lw=1)
+right.set(xlabel=f"{name}, scaled", ylabel="slope of the score")
+right.use_sticky_edges = False
+right.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, columnspacing=1)
+figures.show(
+    left,
+    f"""The score consists of {len(path.slopes)} straight pieces. A proof needs a band that stays on one side
+    of the red line, and shorter segments have narrower bands.""",
+)
+
+# %% [markdown]
+# ## An exact answer
+#
+# How did we draw the true slope? A box in which one input varies is a line segment, and the first
+# layer maps it to another segment. Each neuron crosses zero at most once on it, at a point that we
+# can solve for. Cutting at those points leaves pieces on which the layer, ReLUs included, is affine,
+# so we can treat each piece in the same way in the next layer. The result is the complete list of
+# linear pieces. This goes beyond the paper, and is the method ExactLine of Sotoudeh and Thakur (2019).
+
+# %% tags=["remove-input"]
+page.source(monotone.follow)
+
+# %% [markdown]
+# `lipschitz.monotonicity` uses this walk whenever one input varies, so its 0 then means "not
+# monotone" and not merely "not proved". That gives us the truth against which to score the bounds.
+
+
+# %%
+def sign(slopes):
+    return 1 if slopes.min() >= 0 else -1 if slopes.max() <= 0 else 0
+
+
+cases = pd.DataFrame(
+    {
+        "feature": name,
+        "person": i,
+        "recurjac": sign(slope_bounds(person, column, relaxation="recurjac")),
+        "linear": sign(slope_bounds(person, column)),
+        "parts": sign(slope_bounds(person, column, p.pieces)),
+        "exact": lipschitz.monotonicity(net, *segment(person, column))[1, column].item(),
+    }
+    for name, column in features.items()
+    for i, person in enumerate(people)
+)
+
+# %% tags=["hide-input"]
+METHODS = {
+    "recurjac": STYLES["recurjac"],
+    "linear": STYLES["linear"],
+    "parts": {"label": "Linear, in parts", "color": figures.GREEN},
+    "exact": {"label": "Exact", "color": figures.BLACK},
+}
+shares = {
+    name: {m: [100 * (rows[m] == s).mean() for s in (1, -1)] for m in METHODS}
+    for name, rows in cases.groupby("feature", sort=False)
+}
+run.keep("shares", shares)
+for title, kept in run.both("shares").items():
+    (ax,) = figures.panels(height=3)
+    ax.figure.set_figwidth(7.6)
+    for i, (method, style) in enumerate(METHODS.items()):
+        up, down = np.array([row[method] for row in kept.values()]).T
+        ax.bar(np.arange(len(kept)) + 0.2 * (i - 1.5), up + down, 0.19, -down, **style)
+    ax.axhline(0, color=figures.BLACK, lw=0.8)
+    ax.set(
+        xticks=range(len(kept)),
+        xticklabels=list(kept),
+        ylim=(-105, 105),
+        ylabel="decreasing  ←  % of people  →  increasing",
+    )
+    ax.yaxis.set_major_formatter(lambda value, _: f"{abs(value):.0f}")
+    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4)
+    figures.show(
+        ax,
+        f"{title}. The share of people for whom each method proves the score monotone. The black bars are the truth.",
+    )
+
+proved = (cases[list(METHODS)] != 0).sum()
+page.say(f"""
+    Of the {len(cases)} cases, {proved["exact"]} are monotone. RecurJac proves {proved["recurjac"]}
+    of them, the paper's bound {proved["linear"]}, and the same bound on {p.pieces} parts {proved["parts"]}.
+""")
+run.theorem(
+    "proofs-are-true",
+    "Whatever a bound proves, the exact walk confirms.",
+    measure="Proofs that the walk contradicts",
+    value=sum(((cases[m] != 0) & (cases[m] != cases["exact"])).sum() for m in METHODS),
+    form="{:.0f}",
+    holds=(0, 0),
+)
+run.claim(
+    "tighter-proves-more",
+    "Bounds on the Jacobian prove monotonicity, and the tighter ones prove more.",
+    source="Shi et al.",
+    measure="Lead of the linear bound over RecurJac, in cases proved",
+    value=100 * (proved["linear"] - proved["recurjac"]) / len(cases),
+    form="{:+.1f} points",
+    holds=(0.1, 100),
+    expect={"quick": (0, 25), "full": (0, 100)},
+)
+run.claim(
+    "walk-proves-more",
+    "The linear bound misses cases that are monotone.",
+    source="This book",
+    measure="Lead of the exact walk over the linear bound, in cases proved",
+    value=100 * (proved["exact"] - proved["linear"]) / len(cases),
+    form="{:+.1f} points",
+    holds=(0.1, 100),
+    expect={"quick": (5, 70), "full": (0, 100)},
+)
+
+# %% [markdown]
+# ## The counterexamples
+#
+# Where the answer is no, the walk says why. We measure a violation by the smaller of the score's
+# largest rise and its largest fall, which is zero exactly when the score is monotone. For each
+# column we draw the person with the largest violation.
+
+
+# %%
+def violation(scores):
+    """Return the size of the smaller of the largest rise and fall, and the knots at its ends."""
+    moves = []
+    for values in scores, -scores:
+        end = (values - np.minimum.accumulate(values)).argmax()
+        start = values[: end + 1].argmin()
+        moves.append((values[end] - values[start], start, end))
+    return min(moves)
+
+
+worst, errors = {}, [0.0]
+for name, column in features.items():
+    paths = [lipschitz.walk(net, *segment(person, column)) for person in people]
+    i = np.argmax([violation(path.values[:, 1].numpy())[0] for path in paths])
+    knots, scores = paths[i].knots.numpy(), paths[i].values[:, 1].numpy()
+    size, start, end = violation(scores)
+    worst[name] = {"knots": knots, "scores": scores, "ends": [start, end], "size": size}
+    pair = torch.cat(segment(people[i], column, knots[start], knots[end]))
+    errors.append(abs(model(pair)[:, 1].diff().abs().item() - size))  # Ask the model itself.
+
+# %% tags=["hide-input"]
+run.keep("counterexamples", worst)
+for title, kept in run.both("counterexamples").items():
+    axes = figures.panels(3, height=4.2, rows=2, sharex=True)
+    for ax, (name, case) in zip(axes, kept.items(), strict=True):
+        knots, scores, (start, end) = (
+            np.array(case["knots"]),
+            np.array(case["scores"]),
+            case["ends"],
+        )
+        ax.plot(knots, scores, color=figures.BLACK)
+        if case["size"]:
+            ax.plot(knots[start : end + 1], scores[start : end + 1], color=figures.RED, lw=2.5)
+            ax.plot(knots[[start, end]], scores[[start, end]], "o", color=figures.RED)
+        ax.set_title(f"{name}: {case['size']:.2g}" if case["size"] else f"{name}: monotone for all")
+    axes[0].figure.supylabel("score", size=9.5)
+    axes[0].figure.supxlabel("value of the column, scaled", size=9.5)
+    figures.show(
+        axes[0],
+        f"""{title}. The worst violation in each column, and its size. The two red dots are people who
+        differ in that column alone, and the score orders them against its trend.""",
+    )
+run.theorem(
+    "counterexamples-are-real",
+    "The model itself gives each pair of people the scores that the walk found.",
+    measure="Largest difference in a violation's size",
+    value=max(errors),
+    form="{:.0e}",
+    holds=(0, 1e-9),
+)
+
+# %% [markdown]
+# A violation is a fact about the model, and whether it is a fault is a question about the world.
+# Income does rise and then fall with age. But nothing in ordinary training asks for monotonicity, so
+# where it is required, it has to be built in or checked.
+#
+# ## Where it breaks
+#
+# A proof for one person says nothing about the next. To cover everyone who is *similar*, we let the
+# other five numeric columns vary a little too. The box is then no segment, and the walk does not
+# apply. `monotonicity` falls back on the linear bound, and halves the box until the sign is proved
+# on every part, or a counterexample turns up, or the time runs out.
+
+# %%
+column, columns = list(features.values())[2], list(features.values())
+similar = {}
+for slack in 0, 0.02, 0.2:
+    signs = []
+    for person in people[:8]:
+        low, high = person.clone(), person.clone()
+        low[0, columns], high[0, columns] = low[0, columns] - slack, high[0, columns] + slack
+        low[0, column], high[0, column] = 0, 1
+        signs.append(lipschitz.monotonicity(net, low, high, time_limit=0.3)[1, column].item())
+    similar[slack] = np.count_nonzero(signs)
+
+# %% tags=["remove-input"]
+page.say(f"""
+    Among the first {len(signs)} people, the score is monotone in {list(features)[2]} for {similar[0]}.
+    With 0.3 seconds each, we can prove it for {similar[0.02]} when the other columns may move by
+    0.02, and for {similar[0.2]} when they may move by 0.2. A promise for *all* people is usually
+    out of reach, and often false.
+""")
+
+# %% [markdown]
+# ## What held
+
+# %% tags=["remove-input"]
+run.finish()
+
+# %% [markdown]
+# The `paper` profile checks 1,000 people of the Adult table, and takes about a quarter of an hour.
+#
+# ## Exercises
+#
+# ```{exercise}
+# :label: logit-or-probability
+# The paper checks the logit of the positive class. A person cares about its probability. Are the two
+# monotone in the same cases?
+# ```
+#
+# ```{solution} logit-or-probability
+# :class: dropdown
+# Not always. The probability is an increasing function of the *difference* of the two logits, and
+# the other logit moves too. Append a linear layer that takes the difference, and check that.
+# ```
+
+# %% tags=["hide-cell"]
+difference = torch.nn.Linear(2, 1, bias=False).double()
+difference.weight.data = torch.tensor([[-1.0, 1.0]]).double()
+odds = lipschitz.read(torch.nn.Sequential(model, difference), people[0])
+signs = [
+    sign(lipschitz.walk(odds, *segment(person, column)).slopes)
+    for column in features.values()
+    for person in people
+]
+print(f"The answers differ in {(cases['exact'] != signs).sum()} of {len(cases)} cases.")
+
+# %% [markdown]
+# ```{exercise}
+# :label: monotone-by-design
+# Change the weights so that the score provably increases in every column, for every possible person.
+# Why does the linear bound have no trouble with this box, in which nearly all gates are unknown?
+# ```
+#
+# ```{solution} monotone-by-design
+# :class: dropdown
+# Make all weights non-negative. Gates are non-negative too, so every gradient in the backward graph
+# is, and the lower line of each gate product is exactly 0. The price is a much weaker family of
+# functions: such a ReLU network is also convex.
+# ```
+
+# %% tags=["hide-cell"]
+positive = network().double()
+positive.load_state_dict(
+    {k: v.abs() if "weight" in k else v for k, v in model.state_dict().items()}
+)
+everyone = torch.ones_like(people[0])
+signs = lipschitz.monotonicity(positive, -everyone, everyone)[1]
+print(f"Increasing in {(signs == 1).sum()} of {len(signs)} columns.")

@@ -1,0 +1,97 @@
+"""Certified radii and monotonicity, against closed forms, attacks and fine grids."""
+
+import math
+
+import pytest
+import torch
+from lipschitz_oracles import Custom, jacobians, random_mlp, samples, zoo
+from torch import nn
+
+from robnb import lipschitz
+
+
+@pytest.mark.parametrize(("norm", "dual"), [(math.inf, 1), (2, 2)])
+def test_the_radius_of_a_linear_model_is_the_distance_to_its_boundary(norm, dual):
+    torch.manual_seed(0)
+    model, x = nn.Linear(6, 4).double(), torch.randn(5, 6).double()
+    top, label = model(x).detach().max(1)
+    distance = (top[:, None] - model(x)) / (model.weight[label, None] - model.weight).norm(dual, 2)
+    expected = distance.nan_to_num(math.inf).amin(1).detach()
+    radius = lipschitz.certified_radius(model, x, 100, norm)
+    torch.testing.assert_close(radius, expected, rtol=1e-8, atol=0)
+    assert (radius <= expected).all()
+    assert (lipschitz.certified_radius(model, x, 1e-6, norm) == 1e-6).all()
+
+
+@pytest.mark.parametrize("norm", [math.inf, 2])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
+@pytest.mark.parametrize("bounds", [None, (-1, 1)])
+def test_no_point_of_a_grid_inside_the_radius_changes_class(norm, activation, bounds):
+    model = random_mlp(4, [2, 12, 12, 3], activation)[0].double()
+    x, ticks = torch.rand(8, 2).double() * 2 - 1, torch.linspace(-1, 1, 401).double()
+    grid = torch.cartesian_prod(ticks, ticks) * (1 if bounds else 3)
+    rival = model(grid).argmax(1) != model(x).argmax(1)[:, None]
+    nearest = torch.cdist(x, grid, norm).masked_fill(~rival, math.inf).amin(1)
+    radius = lipschitz.certified_radius(model, x, 2, norm, bounds)
+    assert ((radius > 0) & (radius <= nearest)).all()
+    assert (radius / nearest).median() > 0.2
+
+
+def test_radius_of_a_tie_of_no_inputs_and_of_bad_arguments():
+    model, x = Custom(lambda x: torch.cat([x, -x], 1)), torch.zeros(1, 1)
+    assert lipschitz.certified_radius(model, x, 1).tolist() == [0]
+    assert lipschitz.certified_radius(model, x[:0], 1).shape == (0,)
+    for change, word in (
+        ({"norm": 1}, "norm"),
+        ({"max_eps": -1}, "max_eps"),
+        ({"model": nn.ReLU()}, "two"),
+    ):
+        with pytest.raises(ValueError, match=word):
+            lipschitz.certified_radius(**{"model": model, "x": x, "max_eps": 1} | change)
+
+
+@pytest.mark.parametrize("name", ["leaky", "clamps", "max pools", "residual"])
+def test_a_walk_reproduces_the_model(name):
+    model, x = zoo(name)
+    model, x = model.double().eval(), x.double()
+    path = lipschitz.walk(model, x, 1 - 3 * x)
+    middles = (path.knots[1:] + path.knots[:-1]) / 2
+    for t, expected in (
+        (path.knots, path.values),
+        (middles, (path.values[1:] + path.values[:-1]) / 2),
+    ):
+        torch.testing.assert_close(
+            model(x + t.view(-1, *[1] * (x.ndim - 1)) * (1 - 4 * x)), expected
+        )
+    torch.testing.assert_close(path.slopes * path.knots.diff()[:, None], path.values.diff(dim=0))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_monotonicity_in_one_input_is_exact(seed):
+    model, low = random_mlp(seed, [4, 10, 10, 5])
+    high = low + torch.tensor([0, 1.0, 0, 0])
+    J = jacobians(model, low + torch.linspace(0, 1, 20001)[:, None] * (high - low))
+    truth = torch.where((J >= 0).all(0), 1, -(J <= 0).all(0).long())
+    signs = lipschitz.monotonicity(model, low, high)
+    assert signs[:, 1].equal(truth[:, 1])
+    assert (signs * J >= 0).all()
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Sigmoid])
+def test_subdividing_proves_more_and_stays_sound(activation):
+    model, x = random_mlp(1, [2, 10, 10, 8], activation)
+    signs = lipschitz.monotonicity(model, x - 0.4, x + 0.4, time_limit=1)
+    least, most = lipschitz.jacobian_bounds(model, x - 0.4, x + 0.4)
+    assert (signs * jacobians(model, samples(x - 0.4, x + 0.4, 5000)) >= 0).all()
+    assert signs.count_nonzero() > ((least >= 0) | (most <= 0)).sum()
+
+
+def test_a_dip_too_narrow_for_any_grid_is_found():
+    model = Custom(lambda x: x - 2 * (x - 0.3).relu() + 2 * (x - (0.3 + 1e-9)).relu())
+    assert lipschitz.monotonicity(model, [[0.0]], [[1.0]]).item() == 0
+    assert lipschitz.monotonicity(model, [[0.4]], [[1.0]]).item() == 1
+
+
+def test_corners_in_the_wrong_order_are_refused():
+    with pytest.raises(ValueError, match="box_low"):
+        lipschitz.monotonicity(nn.ReLU(), [[1.0]], [[0.0]])

@@ -16,8 +16,9 @@
 # %% [markdown]
 # # Lipschitz benchmark
 #
-# This page sets `robnb.lipschitz` beside auto_LiRPA 0.7, the authors' library, in one process and in
-# turns. Every figure is for all outputs. The page is drawn from records, which these commands make:
+# This page sets `robnb.lipschitz` beside auto_LiRPA 0.7, the authors' library, in one process and
+# in turns. Every figure is for all outputs. The page is drawn from records, which these commands
+# make:
 #
 # ```bash
 # robnb run benchmarks/lipschitz --record                  # on one CPU core
@@ -86,8 +87,9 @@ show(
 #
 # Both sides start from the PyTorch module, so both times include reading the graph. auto_LiRPA runs
 # in float32, without gradients or slope optimisation, which is its fastest setting. Ours runs in
-# float64, and keeps the two MLPs on the CPU even when there is a GPU. The targets are a bound that is
-# no looser, and 50× on the paper's MLP, 20× on CNN-2C2F and 10× on the deeper and the strided network.
+# float64, and keeps the two MLPs on the CPU even when there is a GPU. The targets are a bound that
+# is no looser, and 50× on the paper's MLP, 20× on CNN-2C2F and 10× on the deeper and the strided
+# network.
 
 
 # %% tags=["hide-input"]
@@ -101,9 +103,9 @@ def time_linear(model):
         found["theirs"] = max(peer.from_source(model, x - p.eps, x + p.eps, Clock()))
 
     ours()
-    # The short call gets three turns to the long one's one, since the first finds a cold cache.
+    # The short call gets five turns to the long one's one, since the first finds a cold cache.
     seconds = race(
-        dict.fromkeys(range(3), ours) | ({"theirs": theirs} if has_peer else {}), p.rounds
+        dict.fromkeys(range(5), ours) | ({"theirs": theirs} if has_peer else {}), p.rounds
     )
     slow, fast = seconds.pop("theirs", None), min(seconds.values())
     return [
@@ -193,9 +195,9 @@ if measure:
 show("limits", dict.fromkeys(SLOW, "{:.2f}"), "The most seconds by which a call passed its limit.")
 
 # %% [markdown]
-# The speed of `linear` has four sources. The graph is read by one call of `forward`, with no export.
-# All outputs share the forward bounds and most of the first substitution. Neurons that are always
-# off are left out. And convolutions are cut into small dense blocks that fit a CPU's cache.
+# The speed of `linear` has four sources. The graph is read by one call of `forward`, with no
+# export. All outputs share the forward bounds and most of the first substitution. Neurons that are
+# always off are left out. And convolutions are cut into small dense blocks that fit a CPU's cache.
 
 # %% tags=["remove-cell"]
 run.finish()

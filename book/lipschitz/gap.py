@@ -58,7 +58,8 @@ p = run.p
 # has. The linear bound can exceed it for three reasons:
 #
 # 1. It may call a neuron unstable that in fact never switches.
-# 2. It lets every entry of $g_0$ choose its own worst gates, although all entries share one pattern.
+# 2. It lets every entry of $g_0$ choose its own worst gates, although all entries share one
+# pattern.
 # 3. It counts patterns that no input has.
 #
 # The first is a matter of better forward bounds. `optimise=True` tunes the lower line of each ReLU
@@ -90,8 +91,8 @@ ax.set(xlabel=r"$\|g_0\|_1$", ylabel="patterns", yscale="log")
 ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
 figures.show(
     ax,
-    """Branching ends at the worst pattern, whether or not it occurs. Only the search, which asks that
-    question, ends at the constant.""",
+    """Branching ends at the worst pattern, whether or not it occurs. Only the search, which asks
+    that question, ends at the constant.""",
 )
 run.theorem(
     "search-is-exact",
@@ -106,10 +107,10 @@ run.theorem(
 # ## From below: a witness
 #
 # A grid works only in two dimensions. In 784 we must climb, but the norm is constant on each linear
-# piece, so its gradient in $x$ is zero. The remedy is to use the true gates when computing the norm,
-# and to pretend that each is a sigmoid when differentiating it. That tells us which way to move $x$
-# to open the gates that would help. Every bound comes with the best input that was found, its
-# `witness`, and `lower` is the Jacobian's norm there, which anyone can check.
+# piece, so its gradient in $x$ is zero. The remedy is to use the true gates when computing the
+# norm, and to pretend that each is a sigmoid when differentiating it. That tells us which way to
+# move $x$ to open the gates that would help. Every bound comes with the best input that was found,
+# its `witness`, and `lower` is the Jacobian's norm there, which anyone can check.
 
 # %%
 train = partial(
@@ -131,7 +132,8 @@ axes[0].set_title("the input")
 axes[2].set_title("the witness")
 figures.show(
     axes[0],
-    "The centre of the box and a steeper point inside it, each with the largest row of its Jacobian.",
+    """The centre of the box and a steeper point inside it, each with the largest row of its
+    Jacobian.""",
 )
 
 # %% [markdown]
@@ -143,21 +145,21 @@ figures.show(
 # again, and so on. We keep the cases of all outputs in one queue, so that no time goes to an output
 # that cannot be the largest, and the head of the queue is a valid bound whenever we stop.
 #
-# Each split settles one gate and doubles the cases. With 40 unstable neurons that can work, and with
-# 4,000 it cannot. We need a bound that makes the entries agree about *all* gates at once.
+# Each split settles one gate and doubles the cases. With 40 unstable neurons that can work, and
+# with 4,000 it cannot. We need a bound that makes the entries agree about *all* gates at once.
 #
 # ## From above: a quadratic certificate
 #
-# Write a gate's range as $m \pm r$. Then the gated gradient is $a = m \odot g + r \odot w$, for some
-# $w$ with $w_j^2 \le g_j^2$. This description is exact, and it is quadratic. So instead of passing a
-# linear function through the layers, we pass a quadratic form, in which the cross terms remember
-# that two entries of $g_0$ depend on the same $w$.
+# Write a gate's range as $m \pm r$. Then the gated gradient is $a = m \odot g + r \odot w$, for
+# some $w$ with $w_j^2 \le g_j^2$. This description is exact, and it is quadratic. So instead of
+# passing a linear function through the layers, we pass a quadratic form, in which the cross terms
+# remember that two entries of $g_0$ depend on the same $w$.
 #
 # ```{prf:theorem} Quadratic certificate
 # :label: quadratic-certificate
-# Choose positive numbers $\lambda$ for the inputs and $\mu$ for the unstable neurons. In each layer,
-# let $M$, $R$ and $D$ be the diagonal matrices of $m$, $r$ and $\mu$, with $\mu = 0$ for a stable
-# neuron. Starting from $Q_1 = W_1 \operatorname{diag}(\lambda)^{-1} W_1^\top$, define
+# Choose positive numbers $\lambda$ for the inputs and $\mu$ for the unstable neurons. In each
+# layer, let $M$, $R$ and $D$ be the diagonal matrices of $m$, $r$ and $\mu$, with $\mu = 0$ for a
+# stable neuron. Starting from $Q_1 = W_1 \operatorname{diag}(\lambda)^{-1} W_1^\top$, define
 #
 # $$
 # H_i = D - R Q_i R, \qquad
@@ -173,14 +175,15 @@ figures.show(
 # ```
 #
 # The idea is that of Lagrange multipliers. We may add $\mu_j (g_j^2 - w_j^2)$ to an upper bound,
-# since it is never negative. If $\mu$ is large enough, the sum is concave in $w$, and we can maximise
-# over *all* $w$ in closed form. What is left is a quadratic form in the layer above.
+# since it is never negative. If $\mu$ is large enough, the sum is concave in $w$, and we can
+# maximise over *all* $w$ in closed form. What is left is a quadratic form in the layer above.
 #
 # ```{prf:proof}
 # :class: dropdown
-# By the Cauchy-Schwarz inequality, $\|g_0\|_1^2 \le \sum_j \lambda_j \cdot \sum_j g_{0j}^2 / \lambda_j$.
-# Since $g_0 = W_1^\top a_1$, the second factor is $a_1^\top Q_1 a_1$. Now take any layer, and drop
-# its index. With $w = 0$ on stable neurons, $w^\top D w \le g^\top D g$, and so
+# By the Cauchy-Schwarz inequality,
+# $\|g_0\|_1^2 \le \sum_j \lambda_j \cdot \sum_j g_{0j}^2 / \lambda_j$. Since $g_0 = W_1^\top a_1$,
+# the second factor is $a_1^\top Q_1 a_1$. Now take any layer, and drop its index. With $w = 0$ on
+# stable neurons, $w^\top D w \le g^\top D g$, and so
 #
 # $$
 # a^\top Q a \le (M g + R w)^\top Q (M g + R w) - w^\top D w + g^\top D g
@@ -192,8 +195,8 @@ figures.show(
 # $a_i^\top Q_i a_i \le a_{i+1}^\top Q_{i+1} a_{i+1}$. At the top, $a_n$ is the $k$-th unit vector.
 # ```
 #
-# The best multipliers solve a semidefinite programme, a relative of LipSDP (Fazlyab et al., 2019) and
-# of diagonal scaling in robust control. We need no solver, because the theorem holds for *any*
+# The best multipliers solve a semidefinite programme, a relative of LipSDP (Fazlyab et al., 2019)
+# and of diagonal scaling in robust control. We need no solver, because the theorem holds for *any*
 # multipliers. A few sweeps of a power iteration propose them, and a Cholesky factor of each $H_i$
 # proves that they are allowed. The code first multiplies out the stable neurons, so that its
 # matrices are only as large as the number of unstable ones.
@@ -258,9 +261,10 @@ run.claim(
 # ## Tightness against the box, the width and the depth
 #
 # Without branching, how far is each bound from the steepest input that we can find? We vary the box
-# on a digit classifier with four hidden layers of 64 neurons. For width and depth we use the paper's
-# synthetic task: points in $[0, 1]^{16}$ take the random label of the nearest of 80 leaders, and the
-# box lies at the centre of the cube. Each point of a curve is one network and one box.
+# on a digit classifier with four hidden layers of 64 neurons. For width and depth we use the
+# paper's synthetic task: points in $[0, 1]^{16}$ take the random label of the nearest of 80
+# leaders, and the box lies at the centre of the cube. Each point of a curve is one network and one
+# box.
 
 
 # %%
@@ -309,7 +313,8 @@ for title, kept in run.both("sweeps").items():
     axes[0].legend(loc="upper left")
     figures.show(
         axes[0],
-        f"{title}. A ratio of 1 is exact. The methods agree on small boxes, and part as more gates become unknown.",
+        f"""{title}. A ratio of 1 is exact. The methods agree on small boxes, and part as more gates
+        become unknown.""",
     )
 by_eps, _, by_depth = sweeps.values()
 run.claim(
@@ -372,13 +377,13 @@ axes[0].figure.legend(
 )
 figures.show(
     axes[0],
-    """Bounds on networks with two and with four convolutions. Where the certificate does not fit the
-    time limit, its bar is the linear bound.""",
+    """Bounds on networks with two and with four convolutions. Where the certificate does not fit
+    the time limit, its bar is the linear bound.""",
 )
 gain = max(row["recurjac"] / row["linear"] for row in cnns.values())
 run.claim(
     "twenty-times-recurjac",
-    "On CNNs for CIFAR-10 and Tiny-ImageNet, the bound is up to 20 times tighter than RecurJac's.",
+    "On CNNs for CIFAR-10 and Tiny-ImageNet, the bound is up to 20 times tighter than RecurJac.",
     source="Shi et al.",
     measure="Largest ratio of RecurJac's bound to the linear one",
     value=gain if "cifar10" in p.cnn_datasets else None,
@@ -422,8 +427,8 @@ page.say(f"""
     **The certificate is cubic** in the number of unstable neurons, and needs one factorisation for
     each output. It is skipped when that would not fit the time or the memory.
 
-    **Arithmetic is not exact.** Bounds are computed in float64 and raised by one part in $10^9$, but
-    without directed rounding. They describe the network over the real numbers.
+    **Arithmetic is not exact.** Bounds are computed in float64 and raised by one part in $10^9$,
+    but without directed rounding. They describe the network over the real numbers.
 """)
 
 # %% [markdown]
@@ -433,8 +438,8 @@ page.say(f"""
 run.finish()
 
 # %% [markdown]
-# The `paper` profile trains the CNNs on the whole data sets, averages ten inputs, and gives the race
-# 60 seconds. Its time limits add up to about an hour and a half, and it needs a GPU.
+# The `paper` profile trains the CNNs on the whole data sets, averages ten inputs, and gives the
+# race 60 seconds. Its time limits add up to about an hour and a half, and it needs a GPU.
 #
 # ## Exercises
 #
@@ -469,8 +474,8 @@ for method in "linear", "quadratic":
 #
 # ```{solution} branching-stalls
 # :class: dropdown
-# It returns 2, from the pattern with both gates open. That needs $x > 1$ and $x < -1$ at once, which
-# only the linear programme notices.
+# It returns 2, from the pattern with both gates open. That needs $x > 1$ and $x < -1$ at once,
+# which only the linear programme notices.
 # ```
 
 # %% tags=["hide-cell"]

@@ -19,8 +19,8 @@
 # How much can a network's output move when its input moves a little? The gradient answers that at
 # one point. A guarantee needs the answer at *every* point nearby, and a ReLU network can have more
 # linear pieces near one image than could ever be listed. This chapter follows Shi, Wang, Zhang,
-# Kolter and Hsieh (2022), whose idea is that backpropagation is itself a small network, so the tools
-# that bound a network's output can bound its gradient too. You will learn
+# Kolter and Hsieh (2022), whose idea is that backpropagation is itself a small network, so the
+# tools that bound a network's output can bound its gradient too. You will learn
 #
 # - what a local Lipschitz constant is, and how it becomes a certified radius;
 # - how to write the Jacobian as a *backward graph*, and to bound that graph by hand;
@@ -55,7 +55,8 @@ p = run.p
 # steepest that $f$ gets in the box:
 #
 # $$
-# L(f, \mathcal X) = \sup_{x \ne x' \in \mathcal X} \frac{\|f(x) - f(x')\|_\infty}{\|x - x'\|_\infty}
+# L(f, \mathcal X)
+# = \sup_{x \ne x' \in \mathcal X} \frac{\|f(x) - f(x')\|_\infty}{\|x - x'\|_\infty}
 # = \sup_{x \in \mathcal X} \; \max_k \|\nabla f_k(x)\|_1 .
 # $$
 #
@@ -94,7 +95,8 @@ axes[0].set_ylabel("second input")
 figures.show(
     axes[0],
     f"""The output is continuous, but its gradient jumps from one linear piece to the next. It is
-    zero at the centre and reaches {steepness.max():.0f} elsewhere, which is the constant on this box.""",
+    zero at the centre and reaches {steepness.max():.0f} elsewhere, which is the constant on this
+    box.""",
 )
 
 # %% [markdown]
@@ -108,9 +110,9 @@ figures.show(
 # a_i = d_i \odot g_i, \qquad g_{i-1} = W_i^\top a_i .
 # $$
 #
-# The *gate* $d_i$ is 1 where $z_i > 0$ and 0 where $z_i < 0$, and $\odot$ multiplies entry by entry.
-# At $z_i = 0$ there is no derivative, and the *Clarke Jacobian* allows every gate in $[0, 1]$. The
-# last vector, $g_0$, is the row of the Jacobian that we want.
+# The *gate* $d_i$ is 1 where $z_i > 0$ and 0 where $z_i < 0$, and $\odot$ multiplies entry by
+# entry. At $z_i = 0$ there is no derivative, and the *Clarke Jacobian* allows every gate in
+# $[0, 1]$. The last vector, $g_0$, is the row of the Jacobian that we want.
 
 # %% tags=["hide-input"]
 (ax,) = figures.panels(height=2.2)
@@ -150,7 +152,8 @@ ax.set(xlim=(-1.4, 6.2), ylim=(-0.4, 1.4))
 ax.axis("off")
 figures.show(
     ax,
-    "The forward graph and the backward graph. The input reaches the Jacobian only through the gates.",
+    """The forward graph and the backward graph. The input reaches the Jacobian only through the
+    gates.""",
 )
 
 # %% [markdown]
@@ -177,10 +180,10 @@ figures.show(
 # $$
 #
 # Since $z$ is affine in the layer before, the right side is a linear function of that layer, and we
-# repeat until we reach a box, on which a linear function is easy to maximise. Terms of opposite sign
-# cancel on the way down, which is why this beats interval arithmetic. In the forward graph, the
-# upper line of an unstable ReLU is its chord and the lower line is $0$ or $z$. That is the method
-# CROWN of Zhang et al. (2018).
+# repeat until we reach a box, on which a linear function is easy to maximise. Terms of opposite
+# sign cancel on the way down, which is why this beats interval arithmetic. In the forward graph,
+# the upper line of an unstable ReLU is its chord and the lower line is $0$ or $z$. That is the
+# method CROWN of Zhang et al. (2018).
 
 # %% tags=["remove-input"]
 page.source(substitution.Chain.upper)
@@ -199,18 +202,20 @@ page.source(substitution.Chain.upper)
 # \frac{-L}{U - L}\,(g - U) \;\le\; d\,g \;\le\; \frac{U}{U - L}\,(g - L),
 # $$
 #
-# and every other pair of lines in $g$ that encloses the product also encloses these two on $[L, U]$.
+# and every other pair of lines in $g$ that encloses the product also encloses these two on
+# $[L, U]$.
 # ```
 #
 # ```{prf:proof}
-# As $d$ ranges over $[0, 1]$, the product fills the space between $\min(g, 0)$ and $\max(g, 0)$. The
-# upper edge is convex, so it lies below its chord. Any line above that edge is above both of its
-# ends, and therefore above the whole chord. The lower edge is concave, and the same argument applies.
+# As $d$ ranges over $[0, 1]$, the product fills the space between $\min(g, 0)$ and $\max(g, 0)$.
+# The upper edge is convex, so it lies below its chord. Any line above that edge is above both of
+# its ends, and therefore above the whole chord. The lower edge is concave, and the same argument
+# applies.
 # ```
 #
 # The forward graph has no such best choice, because there the lower line must pass *under* a convex
-# kink and can pivot about it. The earlier method RecurJac (Zhang, Zhang and Hsieh, 2019) gives up on
-# a $g$ of unknown sign and uses the constants $L$ and $U$.
+# kink and can pivot about it. The earlier method RecurJac (Zhang, Zhang and Hsieh, 2019) gives up
+# on a $g$ of unknown sign and uses the constants $L$ and $U$.
 
 # %% tags=["hide-input"]
 L, U, half = torch.tensor([-1.0, 2.0, 0.5]).double()
@@ -232,12 +237,14 @@ axes[0].set_ylabel(r"gated gradient $d\,g$")
 axes[1].legend(loc="upper left")
 figures.show(
     axes[0],
-    "The chords halve the area. They also keep the dependence on g, so that later terms can cancel.",
+    """The chords halve the area. They also keep the dependence on g, so that later terms can
+    cancel.""",
 )
 
 # %% [markdown]
-# In code, one formula covers every case. A gate in $m \pm r$ gives $|d g - m g| \le r |g|$, and $|g|$
-# lies below its own chord $P g + Q$. So the same lines serve stable neurons, LeakyReLU and tanh.
+# In code, one formula covers every case. A gate in $m \pm r$ gives $|d g - m g| \le r |g|$, and
+# $|g|$ lies below its own chord $P g + Q$. So the same lines serve stable neurons, LeakyReLU and
+# tanh.
 
 # %% tags=["remove-input"]
 page.source(backward.chord, backward.relax_gate)
@@ -245,22 +252,22 @@ page.source(backward.chord, backward.relax_gate)
 # %% [markdown]
 # ## By hand
 #
-# Return to the small network, on the box $[-1, 1]^2$. The picture shows that all four neurons switch
-# inside it, so all four gates are unknown. Call the second layer's gates $s$ and $t$.
+# Return to the small network, on the box $[-1, 1]^2$. The picture shows that all four neurons
+# switch inside it, so all four gates are unknown. Call the second layer's gates $s$ and $t$.
 #
 # **The top.** We start at $g_2 = (1, 1)$, so $a_2 = (s, t)$ and $g_1 = (2s - t,\; s + t)$. Its
 # entries lie in $[-1, 2]$ and in $[0, 2]$.
 #
-# **The gates.** Write $a_1 = (u, v)$. The theorem encloses $u$, and $v$ needs no theorem because its
-# gradient has one sign:
+# **The gates.** Write $a_1 = (u, v)$. The theorem encloses $u$, and $v$ needs no theorem because
+# its gradient has one sign:
 #
 # $$
 # \tfrac13 (2s - t - 2) \le u \le \tfrac23 (2s - t + 1), \qquad 0 \le v \le s + t .
 # $$
 #
 # **The Jacobian.** It is $g_0 = (u + v,\; u - v)$. Substituting the upper lines gives
-# $u + v \le \tfrac73 s + \tfrac13 t + \tfrac23 \le \tfrac{10}{3}$. Notice that $t$ nearly cancelled,
-# while RecurJac's constant $u \le 2$ would have given 4. In the same way,
+# $u + v \le \tfrac73 s + \tfrac13 t + \tfrac23 \le \tfrac{10}{3}$. Notice that $t$ nearly
+# cancelled, while RecurJac's constant $u \le 2$ would have given 4. In the same way,
 # $u + v \in [-1, \tfrac{10}{3}]$ and $u - v \in [-\tfrac73, 2]$.
 #
 # **The norm.** We replace both absolute values by their chords on those intervals, and substitute
@@ -299,7 +306,8 @@ page.say(f"""
 #
 # The paper's MNIST experiment has two networks. The MLP has two hidden layers of 20 neurons.
 # CNN-2C2F has two convolutions of 8 channels and two dense layers. Besides NaiveUB and RecurJac, it
-# compares three methods that split the problem into cases, and that improve for as long as they run:
+# compares three methods that split the problem into cases, and that improve for as long as they
+# run:
 #
 # - *LipMIP* (Jordan and Dimakis, 2020) writes both graphs as an integer programme for each output.
 # - *LipBaB* (Bhowmick et al., 2021) fixes one gate at a time, bounds each case by intervals, and
@@ -362,7 +370,8 @@ for name, model in networks.items():
     page.table(
         pd.DataFrame(columns).reindex([STYLES[m]["label"] for m in table[name]]),
         f"""{name}: mean upper bounds, where smaller is better, and the steepest Jacobian that was
-        found. In this run ε = {p.eps}, and the test accuracy is {training.accuracy(model, test_x, test_y):.1%}.""",
+        found. In this run ε = {p.eps}, and the test accuracy is
+        {training.accuracy(model, test_x, test_y):.1%}.""",
         {key: "{:,.1f}" if key[1] == "Value" else "{:.3f}" for key in columns},
     )
 
@@ -370,8 +379,8 @@ for name, model in networks.items():
 # The networks differ, so compare ratios within a column and not values across them. The paper's
 # poster gives no $\varepsilon$, and we chose 0.1 because the MLP's ratios then resemble the
 # published ones. All rows share our engine and its pre-activation bounds. That is why RecurJac is
-# as fast as the linear bound here, and why our LipMIP, which starts from the linear bound, can never
-# be worse than NaiveUB, as the published one was when it ran out of time.
+# as fast as the linear bound here, and why our LipMIP, which starts from the linear bound, can
+# never be worse than NaiveUB, as the published one was when it ran out of time.
 
 # %% tags=["remove-input"]
 run.theorem(
@@ -421,7 +430,7 @@ if peer.installed():
 
 # %% tags=["remove-input"]
 page.say(
-    f"On the first input, auto_LiRPA bounds the MLP by {theirs.upper:.1f} and our engine by {ours.upper:.1f}."
+    f"On the first input, auto_LiRPA gives {theirs.upper:.1f} and our engine {ours.upper:.1f}."
     if theirs
     else "auto_LiRPA is not installed here, so this run skips the comparison."
 )
@@ -442,9 +451,9 @@ run.claim(
 # Suppose that the predicted class leads a rival by a margin $M$, and that the *difference* of their
 # logits has a constant of at most $K$ on a box of half-width $\varepsilon$. Then the rival cannot
 # catch up within $\min(\varepsilon, M / K)$. A larger box has a larger constant, so
-# `certified_radius` searches for the best $\varepsilon$. It also accepts any box on which the forward
-# bounds already keep every margin positive. Unlike the radii of [chapter 10](../smoothing/esg), this
-# one is about the network itself and involves no chance.
+# `certified_radius` searches for the best $\varepsilon$. It also accepts any box on which the
+# forward bounds already keep every margin positive. Unlike the radii of [chapter
+# 10](../smoothing/esg), this one is about the network itself and involves no chance.
 #
 # We test it from the other side, by moving each image along its margin's gradient until the
 # prediction changes.

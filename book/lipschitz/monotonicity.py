@@ -104,9 +104,9 @@ def segment(person, column, start=0.0, end=1.0):
 
 # %% tags=["remove-input"]
 page.say(f"""
-    The network has {x.shape[1]} inputs and hidden layers of {", ".join(map(str, p.hidden))} neurons.
-    Its test accuracy is {training.accuracy(model, test_x, test_y):.0%}, where always giving the
-    commoner answer would reach {max(test_y.mean(), 1 - test_y.mean()):.0%}.
+    The network has {x.shape[1]} inputs and hidden layers of {", ".join(map(str, p.hidden))}
+    neurons. Its test accuracy is {training.accuracy(model, test_x, test_y):.0%}, where always
+    giving the commoner answer would reach {max(test_y.mean(), 1 - test_y.mean()):.0%}.
 """)
 
 # %% [markdown]
@@ -119,10 +119,10 @@ page.say(f"""
 # ```
 #
 # The reason is that a network is continuous and piecewise smooth, so its change along a line is the
-# integral of its derivative. The backward graph gave us a lower and an upper bound for each entry of
-# the Jacobian, before we took the norm. If the lower one is at least 0, the score is increasing, and
-# if the upper one is at most 0, it is decreasing. If they straddle 0 we have learnt *nothing*: the
-# score may really turn, or the bounds may be loose.
+# integral of its derivative. The backward graph gave us a lower and an upper bound for each entry
+# of the Jacobian, before we took the norm. If the lower one is at least 0, the score is increasing,
+# and if the upper one is at most 0, it is decreasing. If they straddle 0 we have learnt *nothing*:
+# the score may really turn, or the bounds may be loose.
 #
 # Following the paper, we fix one person, and let one column range over all of $[0, 1]$. Here is the
 # score along one such segment, with its true slope and the bounds on it.
@@ -168,8 +168,8 @@ right.use_sticky_edges = False
 right.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, columnspacing=1)
 figures.show(
     left,
-    f"""The score consists of {len(path.slopes)} straight pieces. A proof needs a band that stays on one side
-    of the red line, and shorter segments have narrower bands.""",
+    f"""The score consists of {len(path.slopes)} straight pieces. A proof needs a band that stays on
+    one side of the red line, and shorter segments have narrower bands.""",
 )
 
 # %% [markdown]
@@ -177,9 +177,10 @@ figures.show(
 #
 # How did we draw the true slope? A box in which one input varies is a line segment, and the first
 # layer maps it to another segment. Each neuron crosses zero at most once on it, at a point that we
-# can solve for. Cutting at those points leaves pieces on which the layer, ReLUs included, is affine,
-# so we can treat each piece in the same way in the next layer. The result is the complete list of
-# linear pieces. This goes beyond the paper, and is the method ExactLine of Sotoudeh and Thakur (2019).
+# can solve for. Cutting at those points leaves pieces on which the layer, ReLUs included, is
+# affine, so we can treat each piece in the same way in the next layer. The result is the complete
+# list of linear pieces. This goes beyond the paper, and is the method ExactLine of Sotoudeh and
+# Thakur (2019).
 
 # %% tags=["remove-input"]
 page.source(monotone.follow)
@@ -236,13 +237,15 @@ for title, kept in run.both("shares").items():
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4)
     figures.show(
         ax,
-        f"{title}. The share of people for whom each method proves the score monotone. The black bars are the truth.",
+        f"""{title}. The share of people for whom each method proves the score monotone. The black
+        bars are the truth.""",
     )
 
 proved = (cases[list(METHODS)] != 0).sum()
 page.say(f"""
     Of the {len(cases)} cases, {proved["exact"]} are monotone. RecurJac proves {proved["recurjac"]}
-    of them, the paper's bound {proved["linear"]}, and the same bound on {p.pieces} parts {proved["parts"]}.
+    of them, the paper's bound {proved["linear"]}, and the same bound on {p.pieces} parts
+    {proved["parts"]}.
 """)
 run.theorem(
     "proofs-are-true",
@@ -321,8 +324,8 @@ for title, kept in run.both("counterexamples").items():
     axes[0].figure.supxlabel("value of the column, scaled", size=9.5)
     figures.show(
         axes[0],
-        f"""{title}. The worst violation in each column, and its size. The two red dots are people who
-        differ in that column alone, and the score orders them against its trend.""",
+        f"""{title}. The worst violation in each column, and its size. The two red dots are people
+        who differ in that column alone, and the score orders them against its trend.""",
     )
 run.theorem(
     "counterexamples-are-real",
@@ -335,8 +338,8 @@ run.theorem(
 
 # %% [markdown]
 # A violation is a fact about the model, and whether it is a fault is a question about the world.
-# Income does rise and then fall with age. But nothing in ordinary training asks for monotonicity, so
-# where it is required, it has to be built in or checked.
+# Income does rise and then fall with age. But nothing in ordinary training asks for monotonicity,
+# so where it is required, it has to be built in or checked.
 #
 # ## Where it breaks
 #
@@ -359,10 +362,10 @@ for slack in 0, 0.02, 0.2:
 
 # %% tags=["remove-input"]
 page.say(f"""
-    Among the first {len(signs)} people, the score is monotone in {list(features)[2]} for {similar[0]}.
-    With 0.3 seconds each, we can prove it for {similar[0.02]} when the other columns may move by
-    0.02, and for {similar[0.2]} when they may move by 0.2. A promise for *all* people is usually
-    out of reach, and often false.
+    Among the first {len(signs)} people, the score is monotone in {list(features)[2]} for
+    {similar[0]}. With 0.3 seconds each, we can prove it for {similar[0.02]} when the other columns
+    may move by 0.02, and for {similar[0.2]} when they may move by 0.2. A promise for *all* people
+    is usually out of reach, and often false.
 """)
 
 # %% [markdown]
@@ -378,8 +381,8 @@ run.finish()
 #
 # ```{exercise}
 # :label: logit-or-probability
-# The paper checks the logit of the positive class. A person cares about its probability. Are the two
-# monotone in the same cases?
+# The paper checks the logit of the positive class. A person cares about its probability. Are the
+# two monotone in the same cases?
 # ```
 #
 # ```{solution} logit-or-probability
@@ -402,8 +405,9 @@ print(f"The answers differ in {(cases['exact'] != signs).sum()} of {len(cases)} 
 # %% [markdown]
 # ```{exercise}
 # :label: monotone-by-design
-# Change the weights so that the score provably increases in every column, for every possible person.
-# Why does the linear bound have no trouble with this box, in which nearly all gates are unknown?
+# Change the weights so that the score provably increases in every column, for every possible
+# person. Why does the linear bound have no trouble with this box, in which nearly all gates are
+# unknown?
 # ```
 #
 # ```{solution} monotone-by-design

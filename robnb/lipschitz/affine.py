@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-Map = np.ndarray | sparse.sparray
+Map = Any  # A NumPy array or a sparse SciPy array.
 
 
 @dataclass(eq=False)

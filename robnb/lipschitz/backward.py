@@ -47,7 +47,7 @@ def product_range(low: Tensor, high: Tensor, m: Tensor, r: Tensor) -> tuple[Tens
 def relax_gate_recurjac(low: Tensor, high: Tensor, m: Tensor, r: Tensor) -> Lines:
     """RecurJac's relaxation (Zhang et al., 2019): two constants, where g may have either sign."""
     least, most = product_range(low, high, m, r)
-    flat = 0.0, (most + least) / 2, 0.0, (most - least) / 2
+    flat = Lines(0 * m, (most + least) / 2, 0 * m, (most - least) / 2)
     pairs = zip(flat, relax_gate(low, high, m, r), strict=True)
     return Lines(*(torch.where((low < 0) & (high > 0), *pair) for pair in pairs))
 

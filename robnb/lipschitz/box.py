@@ -1,6 +1,7 @@
 """The set of inputs over which a bound holds, and the checks on how a user describes it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -20,20 +21,24 @@ class Box:
     high: Tensor
     ball: tuple[Tensor, float] | None = None
 
-    @property
+    @cached_property
     def centre(self) -> Tensor:
         return (self.low + self.high) / 2
 
-    @property
+    @cached_property
     def radius(self) -> Tensor:
         return (self.high - self.low) / 2
+
+    def excludes(self, point: Tensor) -> Tensor:
+        return (point < self.low) | (point > self.high)
 
     def at(self, offsets: Tensor) -> Tensor:
         """Return the points at `offsets` from the centre, where -1 and 1 are the faces."""
         return (self.centre + self.radius * offsets).clamp(self.low, self.high)
 
 
-def _flat(name: str, values: Array, net: Network, finite: bool = True) -> np.ndarray:
+def flat(name: str, values: Array, net: Network, finite: bool = True) -> np.ndarray:
+    """Check the argument `name`, and return it as one flat input."""
     array = as_numpy(values)
     try:
         array = np.broadcast_to(array, (1, *net.shape)).flatten()
@@ -53,14 +58,14 @@ def _box(net: Network, low: np.ndarray, high: np.ndarray) -> Box:
 
 def around(net: Network, x: Array, eps: Array, bounds: Limits = None) -> Box:
     """Return the inputs within `eps` of `x` in each coordinate that also lie within `bounds`."""
-    centre, radius = _flat("x", x, net), _flat("eps", eps, net)
+    centre, radius = flat("x", x, net), flat("eps", eps, net)
     if radius.min() < 0:
         raise ValueError(f"eps must be at least 0, not {radius.min()}")
     low, high = centre - radius, centre + radius
     if bounds is not None:
         if len(bounds) != 2:
             raise ValueError(f"bounds must be a pair (low, high), not {bounds!r}")
-        floor, ceiling = (_flat("bounds", limit, net, finite=False) for limit in bounds)
+        floor, ceiling = (flat("bounds", limit, net, finite=False) for limit in bounds)
         if (centre < floor).any() or (centre > ceiling).any():
             raise ValueError("x must lie within bounds, which are (low, high)")
         low, high = np.maximum(low, floor), np.minimum(high, ceiling)
@@ -68,7 +73,7 @@ def around(net: Network, x: Array, eps: Array, bounds: Limits = None) -> Box:
 
 
 def between(net: Network, box_low: Array, box_high: Array) -> Box:
-    low, high = _flat("box_low", box_low, net), _flat("box_high", box_high, net)
+    low, high = flat("box_low", box_low, net), flat("box_high", box_high, net)
     if (low > high).any():
         raise ValueError("box_low must not be above box_high in any coordinate")
     return _box(net, low, high)

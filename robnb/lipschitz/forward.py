@@ -76,7 +76,9 @@ def relax_tanh(low: Tensor, high: Tensor) -> Lines:
 
 
 def relax(layer: Layer, low: Tensor, high: Tensor) -> Lines:
-    m, c, p, q = relax_relu(low, high)
+    m, c, p, q = lines = relax_relu(low, high)
+    if layer.relu:
+        return lines
     bend = 1 - layer.leak  # The activation is leak z + bend relu(z).
     lines = Lines(layer.leak + bend * m, bend * c, bend.abs() * p, bend.abs() * q)
     if layer.smooth is None:

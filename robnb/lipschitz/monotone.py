@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from robnb.lipschitz.backward import bound_gradients
-from robnb.lipschitz.box import Box, between
+from robnb.lipschitz.box import Box, between, flat
 from robnb.lipschitz.clock import Clock, OutOfTime
 from robnb.lipschitz.forward import localise
 from robnb.lipschitz.matrices import where, workspace
@@ -58,8 +58,9 @@ def walk(model: Model, start: Array, end: Array, time_limit: float = 60) -> Path
     """Return every linear piece of `model` on the segment between two batches of one input."""
     clock, net = Clock(time_limit), read(model, start)
     net.require_kinks("walk")
+    first, last = flat("start", start, net), flat("end", end, net)
     try:
-        path = follow(net, *(between(net, point, point).low for point in (start, end)), clock=clock)
+        path = follow(net, net.last.bias.new_tensor(first), net.last.bias.new_tensor(last), clock)
     except OutOfTime:
         raise TimeoutError("the segment has too many pieces for time_limit or for memory") from None
     return Path(*(part.to(as_tensor(start).device) for part in vars(path).values()))

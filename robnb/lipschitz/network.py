@@ -1,6 +1,7 @@
 """The form in which every method sees a model: a chain of matrices and activations, in float64."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -24,8 +25,13 @@ class Layer:
     smooth: Tensor | None = None
     places: np.ndarray | None = None
 
+    @cached_property
+    def relu(self) -> bool:
+        """Whether every activation is a plain ReLU."""
+        return self.smooth is None and not self.leak.any()
+
     def activate(self, z: Tensor) -> Tensor:
-        h = torch.where(z > 0, z, self.leak * z)
+        h = z.relu() if self.relu else torch.where(z > 0, z, self.leak * z)
         return h if self.smooth is None else torch.where(self.smooth, z.tanh(), h)
 
     def gate(self, z: Tensor) -> Tensor:
@@ -86,9 +92,12 @@ class Network:
 
     def jacobian(self, x: Tensor) -> Tensor:
         """Return the Jacobian (..., outputs, inputs) at the flat inputs `x`."""
-        z = self.preactivations(x)
-        gates = [layer.gate(v)[..., None, :] for layer, v in zip(self.hidden, z, strict=False)]
-        return self.gradients(gates, self.rows().expand(*x.shape[:-1], -1, -1))[0]
+        top, gates = self.rows().expand(*x.shape[:-1], -1, -1), []
+        for layer in self.hidden:
+            z = layer.weight.apply(x) + layer.bias
+            gates.append(layer.gate(z).unsqueeze(-2))
+            x = layer.activate(z)
+        return self.gradients(gates, top)[0]
 
     def norm_at(self, x: Tensor) -> float:
         """Return the largest l1 norm of a row of the Jacobian at one flat input."""

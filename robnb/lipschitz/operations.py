@@ -191,7 +191,10 @@ def _product(op: Any, a: Tensor, b: Tensor) -> Symbol:
 
 @rule("addmm")
 def _linear(op: Any, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Any:
-    return _add(op, bias if beta == 1 else beta * bias, _product(op, a, b), alpha)
+    z = _product(op, a, b)
+    if alpha == beta == 1 and not isinstance(bias, Symbol) and bias.numel() == z.numel():
+        return z.overwrite(z.vector().shifted(as_numpy(bias).ravel()))
+    return _add(op, beta * bias, z, alpha)
 
 
 def _two(values: Shape) -> list[int]:

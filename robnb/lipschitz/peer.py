@@ -96,8 +96,9 @@ def _from_release(record: Record) -> list[float]:
     net = record.net
     arrays = {"low": record.box.low, "high": record.box.high}
     for i, layer in enumerate(net.layers):
-        relu = i == len(net.hidden) or not layer.leak.any()
-        if not (isinstance(layer.weight, Dense) and relu and net.hidden) or net.smooth:
+        if not (
+            isinstance(layer.weight, Dense) and (layer.relu or layer is net.last) and net.hidden
+        ):
             raise NotImplementedError(
                 "auto_LiRPA 0.3 can check only MLPs of Linear and ReLU layers: "
                 "install version 0.7 from its source for others"

@@ -17,7 +17,7 @@ from robnb.runtime import as_numpy
 INF = highspy.kHighsInf
 Status = highspy.HighsModelStatus
 THIN = 1e-7  # A region that is no deeper than this may have no interior.
-Limit = np.ndarray | float
+Constraint = tuple[np.ndarray | float, dict[str, Any], np.ndarray | float]
 
 
 def fits_a_solver(local: Local) -> bool:
@@ -28,10 +28,10 @@ def fits_a_solver(local: Local) -> bool:
 
 def _solver(
     variables: dict[str, tuple[np.ndarray, np.ndarray]],
-    constraints: Sequence[tuple[Limit, dict[str, Any], Limit]],
+    constraints: Sequence[Constraint],
     objective: str,
     whole: Sequence[str] = (),
-) -> highspy.Highs:
+) -> Any:
     """Maximise the sum of the variables `objective`, with those named in `whole` integers.
 
     A constraint (low, {name: M}, high) bounds the sum of M times each group of variables. A vector
@@ -60,6 +60,7 @@ def _solver(
         lp.integrality_ = [highspy.HighsVarType(int(flag)) for flag in flags(whole)]
     solver = highspy.Highs()
     solver.setOptionValue("output_flag", False)
+    solver.setOptionValue("presolve", "off")  # It can pass the time limit by many seconds.
     solver.setOptionValue("small_matrix_value", 1e-12)
     solver.passModel(lp)
     return solver
@@ -102,7 +103,7 @@ class Regions:
         }
         self.equations = (self.offset, {"z": one, "x": -self.A, "h": -self.N}, self.offset)
         chord = self.high / np.maximum(self.high - self.low, 1e-300)
-        constraints = [
+        constraints: list[Constraint] = [
             (0.0, {"h": one, "z": -one}, INF),  # These three change with the pattern.
             (-INF, {"z": one, "t": -column}, INF),
             (-INF, {"z": -one, "t": -column}, INF),
@@ -110,7 +111,6 @@ class Regions:
             self.equations,
         ]
         self.solver = _solver(self.variables | {"t": (-np.ones(1), np.ones(1))}, constraints, "t")
-        self.solver.setOptionValue("presolve", "off")
 
     def deepest(self, pattern: np.ndarray, clock: Clock) -> tuple[bool, Tensor | None]:
         """Return whether the pattern may occur, and the input that is deepest inside it.

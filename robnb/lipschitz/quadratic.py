@@ -17,6 +17,8 @@ from robnb.lipschitz.clock import Clock
 from robnb.lipschitz.condensed import Condensed
 from robnb.lipschitz.forward import Local
 
+ROUNDS = (25, 0.02), (100, 0.003)  # Sweeps and slack: a rough round, then one that polishes.
+
 
 @dataclass(frozen=True)
 class Multipliers:
@@ -161,21 +163,21 @@ def improve(net: Condensed, bounds: Tensor, clock: Clock, seconds: float) -> Ite
     One certificate is expected to take `seconds`, and none is begun that would not finish.
     """
     pattern = bounds.new_full((1, sum(net.sizes)), 0.5)
-    ready: dict[int, Multipliers] = {}
-    done: set[int] = set()
-    sweeps, slack = (25, 0.02) if seconds > 0.01 else (40, 0.01)
-    while (worst := int(bounds.argmax())) not in done and clock.left > seconds:
-        if worst not in ready:
-            outputs = bounds.argsort(descending=True, stable=True)[:10]
-            chosen = choose_multipliers(net, outputs, pattern, 8, sweeps, clock)
-            ready |= {k: chosen[i] for i, k in enumerate(outputs.tolist())}
-            if not done:  # The relaxation's own value tells which output will be the worst.
-                worst = int(outputs[chosen.inputs.sum(1).argmax()])
-        start = clock.elapsed
-        bounds = torch.minimum(bounds, certify(net, pattern, ready[worst], slack, clock)[0])
-        done.add(worst)
-        yield bounds
-        seconds = clock.elapsed - start
+    for sweeps, slack in ROUNDS:
+        ready: dict[int, Multipliers] = {}
+        done: set[int] = set()
+        while (worst := int(bounds.argmax())) not in done and clock.left > seconds:
+            if worst not in ready:
+                outputs = bounds.argsort(descending=True, stable=True)[: 250 // sweeps]
+                chosen = choose_multipliers(net, outputs, pattern, 8, sweeps, clock)
+                ready |= {k: chosen[i] for i, k in enumerate(outputs.tolist())}
+                if not done:  # The relaxation's own value tells which output will be the worst.
+                    worst = int(outputs[chosen.inputs.sum(1).argmax()])
+            start = clock.elapsed
+            bounds = torch.minimum(bounds, certify(net, pattern, ready[worst], slack, clock)[0])
+            done.add(worst)
+            yield bounds
+            seconds = clock.elapsed - start
 
 
 def expected_seconds(local: Local) -> float:

@@ -65,7 +65,7 @@ class Record:
         """Offer an input. It gets the model's type, unless only float64 reaches `expected`."""
         cast = rounded(point, self.box, self.net.dtype)
         value = self.net.norm_at(cast.double())
-        outside = ((cast < self.box.low) | (cast > self.box.high)).any()
+        outside = self.box.excludes(cast).any()
         if outside or value * (1 + CLOSED) < expected:
             precise = self.net.norm_at(point)
             cast, value = (point, precise) if outside or precise > value else (cast, value)

@@ -134,18 +134,13 @@ class Chain:
         lines, z = self.steps[-1]
         m, c, p, q = (take(part, columns) for part in lines)
         block, found = z.blocks(columns), []
-        loose, times = None, block.times
-        if block.values is not None and A.numel() * len(p) > SMALL and block.values.numel() > 2**10:
-            loose = where(p.any(0))
-            p, times = take(p, loose), Block.of(None, take(block.values, loose, 0)).times
+        size, middles = A.abs(), block.times(A * m[:, None])
+        sizes, spreads = _spreader(size, p, block)
         # Small pieces are faster, unless each would cut the same sparse blocks out again.
-        cached = not self.sparse and block.width <= 256
-        count, size = _rows_at_once(2 * len(p), block, A.device, cached), A.abs()
-        middles, p = block.times(A * m[:, None]), p[:, None]
-        for middle, sizes in zip(
-            middles.split(count, 1), take(size, loose).split(count), strict=True
+        count = _rows_at_once(2 * len(p), block, A.device, not self.sparse and block.width <= 256)
+        for middle, spread in zip(
+            middles.split(count, 1), map(spreads, sizes.split(count)), strict=True
         ):
-            spread = times(sizes * p)
             B = spread.new_empty(len(spread), 2, *spread.shape[1:])
             torch.add(spread, middle, out=B[:, 0])
             torch.sub(spread, middle, out=B[:, 1])
@@ -178,7 +173,21 @@ class Chain:
         return below[:, 0] + (a * z.offset).sum(1)
 
 
+def _spreader(size: Tensor, p: Tensor, block: Block) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Return the columns of `size` that matter, and the cheapest map from them to (size * p) W."""
+    if (W := block.values) is None:
+        return size, lambda rows: block.times(rows * p[:, None])
+    if W.numel() > 2**10 and size.numel() * p.shape[0] > SMALL:
+        loose = where(p.any(0))
+        size, p, W = take(size, loose), take(p, loose), take(W, loose, 0)
+    if size.shape[0] <= 2 * W.shape[1] or W.numel() * p.shape[0] > workspace(W.device):
+        return size, lambda rows: (rows * p[:, None]) @ W
+    # With many rows, it is cheaper to scale W, and to multiply once for all problems.
+    scaled = (p.T[:, :, None] * W[:, None]).contiguous()
+    return size, lambda rows: torch.tensordot(rows, scaled, 1).transpose(0, 1)
+
+
 def _rows_at_once(problems: int, block: Block, device: torch.device, cached: bool = False) -> int:
-    """Return how many rows fit in the workspace, or if they are to be `cached`, in a CPU's cache."""
+    """Return how many rows fit in the workspace, or with `cached` in a CPU's cache."""
     entries = 2**16 if cached and device.type == "cpu" else workspace(device)
     return max(entries // (problems * block.width), 1)

@@ -12,7 +12,7 @@ REACH = 1 - 1e-5  # Points stay off the box's faces, on which a clamp has its ki
 
 def near_centre(box: Box) -> Tensor:
     """Return a point beside the centre, since the centre itself often lies on a kink."""
-    return box.at(0.01 * torch.ones_like(box.low).cumsum(0).square().sin())
+    return box.at(0.01 * torch.ones_like(box.low).cumsum(0).sin_())
 
 
 def climb(net: Network, box: Box, outputs: Tensor, steps: int, seed: int, clock: Clock) -> Tensor:
@@ -59,7 +59,7 @@ def climb(net: Network, box: Box, outputs: Tensor, steps: int, seed: int, clock:
 def rounded(point: Tensor, box: Box, dtype: torch.dtype) -> Tensor:
     """Return `point` in `dtype`, rounded inwards where it would leave the box."""
     cast = point.to(dtype)
-    outside = (cast < box.low) | (cast > box.high)
+    outside = box.excludes(cast)
     return (
         torch.where(outside, cast.nextafter(box.centre.to(dtype)), cast) if outside.any() else cast
     )

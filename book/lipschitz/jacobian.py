@@ -252,7 +252,7 @@ page.source(backward.chord, backward.relax_gate)
 # %% [markdown]
 # ## By hand
 #
-# Return to the small network, on the box $[-1, 1]^2$. The picture shows that all four neurons
+# Return to the small network, on the box $[-1, 1]^2$. All four neurons
 # switch inside it, so all four gates are unknown. Call the second layer's gates $s$ and $t$.
 #
 # **The top.** We start at $g_2 = (1, 1)$, so $a_2 = (s, t)$ and $g_1 = (2s - t,\; s + t)$. Its
@@ -516,8 +516,8 @@ page.say(f"""
 run.finish()
 
 # %% [markdown]
-# The `paper` profile gives each branching method the paper's 60 seconds on ten inputs, and takes
-# about 40 minutes.
+# The `paper` profile gives each branching method the paper's 60 seconds on ten inputs, which adds
+# up to 40 minutes.
 #
 # ## Exercises
 #

@@ -256,13 +256,23 @@ run.theorem(
     holds=(0, 0),
 )
 run.claim(
-    "tighter-proves-more",
-    "Bounds on the Jacobian prove monotonicity, and the tighter ones prove more.",
+    "bounds-prove-monotonicity",
+    "The bounds on the Jacobian can prove monotonicity.",
     source="Shi et al.",
+    measure="Cases that the linear bound proves",
+    value=proved["linear"] / len(cases),
+    form="{:.0%}",
+    holds=(0.01, 1),
+    expect={"quick": (0.3, 0.9)},
+)
+run.claim(
+    "tighter-proves-more",
+    "The paper's relaxation proves more cases than RecurJac's.",
+    source="This book",
     measure="Lead of the linear bound over RecurJac, in cases proved",
     value=100 * (proved["linear"] - proved["recurjac"]) / len(cases),
     form="{:+.1f} points",
-    holds=(0.1, 100),
+    holds=(0.1, np.inf),
     expect={"quick": (0, 25), "full": (0, 100)},
 )
 run.claim(
@@ -272,7 +282,7 @@ run.claim(
     measure="Lead of the exact walk over the linear bound, in cases proved",
     value=100 * (proved["exact"] - proved["linear"]) / len(cases),
     form="{:+.1f} points",
-    holds=(0.1, 100),
+    holds=(0.1, np.inf),
     expect={"quick": (5, 70), "full": (0, 100)},
 )
 
@@ -338,8 +348,8 @@ run.theorem(
 
 # %% [markdown]
 # A violation is a fact about the model, and whether it is a fault is a question about the world.
-# Income does rise and then fall with age. But nothing in ordinary training asks for monotonicity,
-# so where it is required, it has to be built in or checked.
+# In a census, income does rise and then fall with age. But nothing in ordinary training asks for
+# monotonicity, so where it is required, it has to be built in or checked.
 #
 # ## Where it breaks
 #
@@ -375,7 +385,7 @@ page.say(f"""
 run.finish()
 
 # %% [markdown]
-# The `paper` profile checks 1,000 people of the Adult table, and takes about a quarter of an hour.
+# The `paper` profile checks 1,000 people of the Adult table, 25 times as many as `full`.
 #
 # ## Exercises
 #

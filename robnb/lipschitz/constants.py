@@ -104,7 +104,7 @@ def widened(gradients: Gradients) -> tuple[Tensor, Tensor]:
 def jacobian_bounds(
     model: Model, box_low: Array, box_high: Array, time_limit: float = 60, *, optimise: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Return float64 arrays (outputs, *input) between which the Jacobian lies all over the box.
+    """Return float64 arrays `(outputs, *input)` between which the Jacobian lies all over the box.
 
     The corners are batches of one. Coordinates may be fixed, and their derivatives are bounded too.
     """

@@ -68,7 +68,7 @@ def walk(model: Model, start: Array, end: Array, time_limit: float = 60) -> Path
 
 @torch.no_grad()
 def monotonicity(model: Model, box_low: Array, box_high: Array, time_limit: float = 10) -> Tensor:
-    """Return (outputs, *input) of +1 for never falling, -1 for never rising, and 0 for not proved.
+    """Return `(outputs, *input)` of +1 for never falling, -1 for never rising, 0 for not proved.
 
     The corners are batches of one, and an output that is constant in an input counts as +1. If
     just one input varies and the network is piecewise linear, the answer for that input is exact,

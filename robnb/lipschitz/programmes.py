@@ -5,6 +5,7 @@ from typing import Any
 
 import highspy
 import numpy as np
+import torch
 from scipy import sparse
 from torch import Tensor
 
@@ -86,12 +87,16 @@ class Regions:
             as_numpy(local.at_open([getattr(g, end) for g in local.gates]))
             for end in ("low", "high")
         )
-        unit = np.maximum(np.maximum(-low, high), 1e-12)
-        self.low, self.high = np.minimum(low / unit, 0), np.maximum(high / unit, 0)
-        h, at_centre = local.box.centre, []
+        h, at_centre, sizes = local.box.centre, [], []
+        size = h.abs() + local.box.radius
         for layer, gates in zip(local.net.hidden, local.gates, strict=True):
             at_centre.append(layer.weight.apply(h) + layer.bias)
+            sizes.append(layer.weight.apply_absolute(size) + layer.bias.abs())
             h = gates.base * at_centre[-1]
+            size = torch.maximum(-gates.low, gates.high) * layer.leak.abs().clamp(min=1)
+        # A unit far below the terms of a sum would blow its rounding error up into a contradiction.
+        unit = np.max([-low, high, 1e-5 * as_numpy(local.at_open(sizes)) + 1e-100], 0)
+        self.low, self.high = np.minimum(low / unit, 0), np.maximum(high / unit, 0)
         self.offset = as_numpy(local.at_open(at_centre)) / unit
         self.A = self.weights[:n, :d] * as_numpy(local.box.radius) / unit[:, None]
         self.N = self.weights[:n, d:] * unit / unit[:, None]

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from robnb.lipschitz.clock import Clock, OutOfTime
 from robnb.lipschitz.matrices import (
-    SMALL,
     Block,
     Index,
     Matrix,
@@ -177,12 +176,11 @@ def _spreader(size: Tensor, p: Tensor, block: Block) -> tuple[Tensor, Callable[[
     """Return the columns of `size` that matter, and the cheapest map from them to (size * p) W."""
     if (W := block.values) is None:
         return size, lambda rows: block.times(rows * p[:, None])
-    if W.numel() > 2**10 and size.numel() * p.shape[0] > SMALL:
+    if W.numel() > 2**10:
         loose = where(p.any(0))
-        size, p, W = take(size, loose), take(p, loose), take(W, loose, 0)
-    if size.shape[0] <= 2 * W.shape[1] or W.numel() * p.shape[0] > workspace(W.device):
-        return size, lambda rows: (rows * p[:, None]) @ W
-    # With many rows, it is cheaper to scale W, and to multiply once for all problems.
+        p, W = take(p, loose), take(W, loose, 0)
+        return take(size, loose), lambda rows: (rows * p[:, None]) @ W
+    # When W is small, it is cheaper to scale it, and to multiply once for all problems.
     scaled = (p.T[:, :, None] * W[:, None]).contiguous()
     return size, lambda rows: torch.tensordot(rows, scaled, 1).transpose(0, 1)
 

@@ -221,6 +221,17 @@ def test_a_kink_along_a_flat_box_has_both_derivatives():
     assert [least[0, 0].item(), most[0, 0].item()] == pytest.approx([0, 1])
 
 
+@pytest.mark.parametrize("method", ["auto", "mip", "lipbab"])
+@pytest.mark.parametrize("eps", [0, 1e-13, 1e-10])
+@pytest.mark.parametrize("seed", range(5))
+def test_rounding_at_a_kink_rules_no_pattern_out(method, eps, seed):
+    model, x = random_mlp(seed, [6, 5, 3, 2])
+    model, x = model.double(), x.double()
+    model[2].bias.data -= model[:3](x)[0].detach()  # The second layer's kinks all meet at x.
+    truth = steepest(model, samples(x - 1e-6, x + 1e-6))
+    assert lipschitz.bound(model, x, eps, method).upper >= truth
+
+
 def test_a_kink_on_the_edge_of_the_bounds_is_no_witness():
     b = lipschitz.bound(Custom(lambda x: x - x.relu()), torch.zeros(1, 1), 0.5, bounds=(0, 1))
     assert b.lower == b.upper == 0

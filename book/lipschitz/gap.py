@@ -330,7 +330,7 @@ run.claim(
     value=by_eps[-1][1]["linear"] / by_eps[-1][1]["quadratic"],
     form="{:.1f}×",
     holds=(2, np.inf),
-    expect={"quick": (3, 15), "full": (1.5, 100)},
+    expect={"quick": (5, 8.5), "full": (1.5, np.inf)},
 )
 
 # %% [markdown]

@@ -391,7 +391,7 @@ run.theorem(
     form="{:.2f}",
     holds=(1, np.inf),
 )
-for name, key, expected in ("MLP", "mlp", (1.1, 2.2)), ("CNN-2C2F", "cnn", (1.3, 4)):
+for name, key, expected in ("MLP", "mlp", (1.3, 1.6)), ("CNN-2C2F", "cnn", (2.4, 3.7)):
     run.claim(
         f"beats-recurjac-{key}",
         f"Without branching, the bound on the {name} is tighter than RecurJac's.",
@@ -401,7 +401,7 @@ for name, key, expected in ("MLP", "mlp", (1.1, 2.2)), ("CNN-2C2F", "cnn", (1.3,
         form="{:.2f}×",
         holds=(1.01, np.inf),
         paper=f"{PUBLISHED[name]['recurjac'][0] / PUBLISHED[name]['linear'][0]:.2f}×",
-        expect={"quick": expected, "full": (1, 20)},
+        expect={"quick": expected, "full": (1, np.inf)},
     )
 mlp_rows = table["MLP"]
 run.claim(

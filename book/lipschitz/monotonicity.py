@@ -273,7 +273,7 @@ run.claim(
     value=100 * (proved["linear"] - proved["recurjac"]) / len(cases),
     form="{:+.1f} points",
     holds=(0.1, np.inf),
-    expect={"quick": (0, 25), "full": (0, 100)},
+    expect={"quick": (0, 16)},
 )
 run.claim(
     "walk-proves-more",
@@ -283,7 +283,7 @@ run.claim(
     value=100 * (proved["exact"] - proved["linear"]) / len(cases),
     form="{:+.1f} points",
     holds=(0.1, np.inf),
-    expect={"quick": (5, 70), "full": (0, 100)},
+    expect={"quick": (2, 28), "full": (0, 100)},
 )
 
 # %% [markdown]

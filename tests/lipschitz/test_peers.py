@@ -112,7 +112,7 @@ def everything(net, x):
     end.view(-1)[0] += 1
     arrays = [
         *lipschitz.jacobian_bounds(net, x - 0.05, x + 0.05),
-        lipschitz.monotonicity(net, x, end, 99),
+        lipschitz.monotonicity(net, x, end, 99).flatten(1)[:, 0],
     ]
     return [
         upper,

@@ -8,6 +8,11 @@ parts:
     chapters:
       - file: generative/bayes
       - file: generative/detection
+  - caption: Local Lipschitz constants
+    chapters:
+      - file: lipschitz/jacobian
+      - file: lipschitz/gap
+      - file: lipschitz/monotonicity
   - caption: Randomized smoothing
     chapters:
       - file: smoothing/esg
@@ -17,12 +22,14 @@ parts:
     chapters:
       - file: benchmarks/attacks
       - file: benchmarks/generative
+      - file: benchmarks/lipschitz
       - file: benchmarks/smoothing
   - caption: Reference
     chapters:
       - file: reference/commands
       - file: reference/profiles
       - file: reference/api
+      - file: reference/lipschitz
       - file: reference/formats
       - file: reference/limits
       - file: reference/notation

@@ -181,7 +181,7 @@ figures.show(
 # since it is never negative. If $\mu$ is large enough, the sum is concave in $w$, and we can
 # maximise over *all* $w$ in closed form. What is left is a quadratic form in the layer above.
 #
-# ```{prf:proof}
+# ```{admonition} Proof
 # :class: dropdown
 # By the Cauchy-Schwarz inequality,
 # $\|g_0\|_1^2 \le \sum_j \lambda_j \cdot \sum_j g_{0j}^2 / \lambda_j$. Since $g_0 = W_1^\top a_1$,
@@ -344,6 +344,10 @@ run.claim(
 # Tiny-ImageNet, and that there it is "up to 20X" tighter than RecurJac. The `full` profile trains
 # its four architectures, on part of the data and without augmentation. The `quick` profile makes
 # narrow versions for the digits, and gives them a larger box.
+#
+# For Tiny-ImageNet, `full` trains on validation images other than the one whose box it bounds. The
+# poster gives no $\varepsilon$ for these networks, and the ratio depends strongly on it and on the
+# training, so this tests the claim at one setting only.
 #
 # What makes this affordable is that a neuron depends only on its receptive field. We bound the
 # neurons of one small tile of positions together, and cut out of each convolution just the dense

@@ -71,8 +71,9 @@ def from_source(model: nn.Module, low: Tensor, high: Tensor, clock: Clock) -> li
     low, high = low.to(device, torch.float32), high.to(device, torch.float32)
     x = (low + high) / 2
     pick = x.new_zeros(wrapper.model(x).shape[1], 1)
-    strided = any(isinstance(m, nn.Conv2d) and max(m.stride) > 1 for m in model.modules())
-    options = {"conv_mode": "matrix" if strided else "patches"}
+    convolutions = [m for m in model.modules() if isinstance(m, nn.Conv2d)]
+    plain = all(m.stride == (1, 1) and m.padding == (0, 0) for m in convolutions)
+    options = {"conv_mode": "patches" if plain else "matrix"}  # The faster mode fails on others.
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             graph = BoundedModule(wrapper, (BoundedTensor(x), pick), options, device=device)

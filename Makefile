@@ -5,8 +5,8 @@ JOBS ?= 2
 ENV := $(if $(filter robnb,$(CONDA_DEFAULT_ENV)),$(CONDA_PREFIX),.venv)
 RUN := $(ENV)/bin/python -m
 READY := $(ENV)/.ready
-# These pin old versions of libraries that we share, and work with the current ones.
-UNPINNED := torchattacks==3.5.1
+# These pin old versions of libraries that we share, so they are installed without them.
+UNPINNED := auto_LiRPA==0.3 torchattacks==3.5.1
 
 .PHONY: book test lint lab clean
 

@@ -89,11 +89,8 @@ def fooled(model, found, y):
 def compare(name, model, x, y):
     torch.manual_seed(0)
     attack, norm = getattr(attacks, name[:3].lower()), 2 if "₂" in name else math.inf
-    eps = (
-        attacks.smallest_distance(model, x, y, 10, norm, steps=5, tolerance=0.2)
-        .distance.median()
-        .item()
-    )
+    nearest = attacks.smallest_distance(model, x, y, 10, norm, steps=5, tolerance=0.2)
+    eps = nearest.distance.median().clamp(0.01, 10).item()
     rivals = peers(name, model, x, y, eps)
     shares = [fooled(model, call(), y) for call in rivals.values()]
     ours = partial(attack, model, x, y, eps, norm, stop_early=True)

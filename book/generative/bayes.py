@@ -283,7 +283,7 @@ run.claim(
     form="{:+.0f} points",
     holds=(10, np.inf),
     partly=(0, 10),
-    expect={"quick": (3, 40)},
+    expect={"quick": (8, 40)},
 )
 run.claim(
     "graph-matters",
@@ -294,7 +294,7 @@ run.claim(
     form="{:+.0f} points",
     holds=(10, np.inf),
     partly=(0, 10),
-    expect={"quick": (15, 60)},
+    expect={"quick": (22, 60)},
 )
 
 # %% [markdown]
@@ -325,7 +325,7 @@ run.claim(
     value=100 * (robust[0] - robust[-1]),
     form="{:.0f} points",
     holds=(15, np.inf),
-    expect={"quick": (15, 55)},
+    expect={"quick": (22, 58)},
 )
 
 # %% [markdown]

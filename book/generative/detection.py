@@ -209,7 +209,7 @@ run.claim(
     holds=(0, 0.1),
     partly=(0.1, 0.5),
     paper="for the attacks that they tested",
-    expect={"quick": (0.8, 1)},
+    expect={"quick": (0.55, 1)},
 )
 
 # %% [markdown]

@@ -206,7 +206,7 @@ page.source(substitution.Chain.upper)
 # $[L, U]$.
 # ```
 #
-# ```{prf:proof}
+# ```{admonition} Proof
 # As $d$ ranges over $[0, 1]$, the product fills the space between $\min(g, 0)$ and $\max(g, 0)$.
 # The upper edge is convex, so it lies below its chord. Any line above that edge is above both of
 # its ends, and therefore above the whole chord. The lower edge is concave, and the same argument

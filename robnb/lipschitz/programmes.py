@@ -127,6 +127,8 @@ class Regions:
             status = self._solve(pattern, self._constant(pattern), clock)
         if status != Status.kOptimal:
             return status != Status.kInfeasible, None
+        if self._depth() <= THIN:  # The point lies on a kink, where there is no one Jacobian.
+            return True, None
         x, box = np.array(self.solver.getSolution().col_value[: self.inputs]), self.local.box
         return True, box.at(box.low.new_tensor(x * (1 - np.clip(self._depth() / 100, 0, 1e-5))))
 

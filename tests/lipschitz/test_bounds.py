@@ -237,6 +237,13 @@ def test_a_kink_on_the_edge_of_the_bounds_is_no_witness():
     assert b.lower == b.upper == 0
 
 
+@pytest.mark.parametrize("method", ["mip", "lipbab", "auto"])
+def test_a_pattern_without_an_interior_is_no_witness(method):
+    """The function is 0 everywhere, but with both gates off, at x = 0, its slope seems to be 1."""
+    zero = Custom(lambda x: x - x.relu() + (-x).relu())
+    assert lipschitz.bound(zero, torch.full((1, 1), 0.25), 0.5, method, time_limit=1).lower == 0
+
+
 def test_inner_gradients_are_enclosed():
     model, x = random_mlp(2, [3, 6, 6, 2])
     local, g = lipschitz.propagate(model, x - 0.3, x + 0.3)

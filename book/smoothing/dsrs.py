@@ -537,6 +537,9 @@ run.claim(
 # %% [markdown]
 # ## Where it breaks
 #
+# Our CIFAR-10 rows have the paper's order, with a smaller gap at the top. Those rows come from a
+# smaller network, one seed and a fifth of the samples, and we have not found which matters.
+#
 # Theory and experiment point in opposite directions. The bound improves as $\eta$ *falls*, and the
 # tables improve as $\eta$ *rises*. There is no contradiction, because they concern different
 # classifiers. A concentrated classifier never errs inside the ball, so all that matters is to keep

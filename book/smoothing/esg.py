@@ -627,6 +627,15 @@ run.claim(
     partly=(1, 2),
     expect={"full": (1.8, 3.2)},
 )
+for label, result in shown.items():
+    if result["dataset"] == "cifar10":
+        lead = 100 * np.array(result["curves"]["consistency"])[5:51:5] - target
+        page.say(f"""
+            {label}: the lead over Table 2 is smallest at radius
+            {published.RADII[lead.argmin()]:g}, where it is {lead.min():.1f} points. It is five
+            points or more at {(lead >= 5).sum()} of the ten radii. The loss buys large radii with
+            some accuracy, which is what counts most at small ones.
+        """)
 
 # %% [markdown]
 # ## Where it breaks

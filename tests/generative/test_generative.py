@@ -117,13 +117,13 @@ def test_scores_and_thresholds_match_their_definitions():
 def test_an_adaptive_attack_gets_past_a_detector(trained):
     x, y = data.load("digits", "test")
     detector = Detector(trained, "logit").fit(x[50:])
-    accepted = []
-    for objective in attacks.margin, attacks.Evading(detector.excess):
-        label, rejected = detector.judge(
-            attacks.pgd(trained, x[:50], y[:50], 0.3, objective=objective)
-        )
-        accepted.append(((label != y[:50]) & ~rejected).float().mean())
-    assert accepted[1] > accepted[0] + 0.3
+    plain, adaptive = (
+        attacks.pgd(trained, x[:50], y[:50], 0.3, objective=objective)
+        for objective in (attacks.margin, attacks.Evading(detector.excess))
+    )
+    label, rejected = detector.judge(adaptive)
+    assert ((label != y[:50]) & ~rejected).float().mean() > 0.8
+    assert trained.log_joint(adaptive).amax(1).mean() > trained.log_joint(plain).amax(1).mean()
 
 
 @pytest.mark.parametrize(

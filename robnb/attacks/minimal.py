@@ -47,8 +47,8 @@ def cw(
 ) -> Tensor:
     """Return the adversarial input nearest in l2 that the attack of Carlini and Wagner finds.
 
-    Each of `rounds` takes `steps` Adam steps on |change|^2 + c max(-margin, 0), and then bisects on
-    each input's c. Where the attack fails, the input comes back unchanged.
+    Each of `rounds` takes `steps` Adam steps on `|change|^2 + c max(-margin, 0)`, and then bisects
+    on each input's c. Where the attack fails, the input comes back unchanged.
     """
     steps, rounds = whole_number("steps", steps), whole_number("rounds", rounds)
     slope = Backpropagation(whole_number("draws", draws))

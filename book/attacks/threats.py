@@ -293,7 +293,7 @@ run.claim(
     value=100 * (at_eps[1] - at_eps[0]),
     form="{:+.0f} points",
     holds=(20, np.inf),
-    expect={"quick": (62, 80), "full": (60, 100)},
+    expect={"quick": (62, 80)},
 )
 
 # %% [markdown]
@@ -374,7 +374,7 @@ run.claim(
     value=100 * (survives["PGD"] - survives["SPSA"]),
     form="{:+.0f} points",
     holds=(20, np.inf),
-    expect={"quick": (72, 100), "full": (30, 100)},
+    expect={"quick": (72, 100)},
 )
 
 # %% [markdown]

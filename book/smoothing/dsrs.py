@@ -450,10 +450,11 @@ figures.show(
 
 # %% tags=["remove-input"]
 labels = [f"{family}, η = {eta}" for family, eta in ROWS]
-for title, (rows, count) in tables.items():
+for title in sorted(tables, key=lambda title: not title.startswith("Recorded")):
+    rows, count = tables[title]
     page.table(
         pd.DataFrame(rows, labels, published.RADII),
-        f"""Certified accuracy (%) by radius, on {count} inputs. The standard error of a cell is
+        f"""{title}. Certified accuracy (%) by radius, on {count} inputs. A cell's standard error is
         {50 / np.sqrt(count):.1f} points at most. ESG with η = 2 is the Gaussian.""",
         folded=None if title.startswith("Recorded") else f"Tables 2 and 3. {title}",
     )

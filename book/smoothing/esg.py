@@ -633,8 +633,7 @@ for label, result in shown.items():
         page.say(f"""
             {label}: the lead over Table 2 is smallest at radius
             {published.RADII[lead.argmin()]:g}, where it is {lead.min():.1f} points. It is five
-            points or more at {(lead >= 5).sum()} of the ten radii. The loss buys large radii with
-            some accuracy, which is what counts most at small ones.
+            points or more at {(lead >= 5).sum()} of the 10 radii.
         """)
 
 # %% [markdown]

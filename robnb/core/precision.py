@@ -3,6 +3,7 @@
 import copy
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -27,6 +28,12 @@ def half_type(device: torch.device) -> torch.dtype:
         return torch.float16
     has = torch.cpu.get_capabilities()
     return torch.bfloat16 if has.get("avx512_bf16") or has.get("amx_bf16") else torch.float32
+
+
+def cpu_bfloat16(wanted: bool = True) -> AbstractContextManager:
+    """Return a context in which the CPU multiplies in bfloat16, if it has such instructions."""
+    fast = wanted and half_type(torch.device("cpu")) == torch.bfloat16
+    return torch.autocast("cpu", torch.bfloat16) if fast else nullcontext()
 
 
 def half_precision(model: nn.Module, shape: Sequence[int], x: Array | None = None) -> nn.Module:

@@ -17,7 +17,7 @@ from robnb.core.seeds import seeded
 from robnb.execution import cache
 from robnb.experiments.setups import Setup, withstands
 from robnb.generative import PARENTS, DropoutClassifier, Fusion, LatentClassifier
-from robnb.generative.classifier import default_recipe, variational_loss
+from robnb.generative.classifier import default_recipe, start_at, variational_loss
 from robnb.generative.fusion import Features
 
 NAMES = [*PARENTS, "BNN"]
@@ -26,7 +26,11 @@ GENERATIVE = [name for name in NAMES if name.startswith("G")]
 
 @dataclass(frozen=True)
 class Task:
-    """A data set, the networks' `sizes`, and the `changes` to each model's default recipe."""
+    """A data set, the networks' `sizes`, and the `changes` to each model's default recipe.
+
+    A model without a density for x has far less to learn, and gets the share `brief` of the epochs.
+    `brightness` is the mean of the pixels.
+    """
 
     title: str
     dataset: str
@@ -35,31 +39,36 @@ class Task:
     changes: dict[str, Any] = field(default_factory=dict)
     shape: tuple[int, ...] = (1, 28, 28)
     classes: int = 10
+    brief: float = 1.0
+    brightness: float = 0.13
 
 
+_MNIST_SIZES = {"latent": 64, "hidden": 500, "channels": (64, 64, 64)}
 _MNIST = Task(
-    "MNIST, ConvNets", "mnist", 60_000, {"latent": 64, "hidden": 500, "channels": (64, 64, 64)},
-    {"epochs": 30, "batch_size": 100},
+    "MNIST, ConvNets", "mnist", 60_000, _MNIST_SIZES | {"bfloat16": True},
+    {"epochs": 8, "batch_size": 100, "rate": 2e-3}, brief=0.5,
 )  # fmt: skip
 _PLANE_OR_FROG = Task(
     "plane or frog, ConvNets", "plane-or-frog", 10_000,
-    {"latent": 128, "hidden": 500, "channels": (32, 64, 128)},
-    {"epochs": 40, "batch_size": 100, "rate": 5e-4}, (3, 32, 32), 2,
+    {"latent": 128, "hidden": 500, "channels": (32, 32, 64), "bfloat16": True},
+    {"epochs": 20, "batch_size": 100, "rate": 1e-3}, (3, 32, 32), 2, 0.5, 0.47,
 )  # fmt: skip
 _PUBLISHED = {"batch_size": 50, "decay_every": 1000}  # That is, a constant rate.
 TASKS = {
     "digits": Task("digits, MLPs", "digits", 4000),
     "cluttered-digits": Task("digits on photographs, MLPs", "cluttered-digits", 4000),
     "mnist": _MNIST,
-    "mnist-paper": replace(_MNIST, changes=_PUBLISHED | {"epochs": 100, "rate": 1e-4}),
+    "mnist-paper": replace(
+        _MNIST, sizes=_MNIST_SIZES, changes=_PUBLISHED | {"epochs": 100, "rate": 1e-4}, brief=1
+    ),
     "plane-or-frog": _PLANE_OR_FROG,
     "plane-or-frog-paper": replace(
         _PLANE_OR_FROG, sizes={"latent": 128, "hidden": 1000, "channels": (64, 128, 256)},
-        changes=_PUBLISHED | {"epochs": 200, "rate": 5e-5},
+        changes=_PUBLISHED | {"epochs": 200, "rate": 5e-5}, brief=1,
     ),
     "cifar10": replace(
         _PLANE_OR_FROG, title="CIFAR-10, ConvNets", dataset="cifar10", train_images=50_000,
-        changes=_PLANE_OR_FROG.changes | {"epochs": 15}, classes=10,
+        changes=_PLANE_OR_FROG.changes | {"epochs": 8}, classes=10,
     ),
 }  # fmt: skip
 
@@ -88,15 +97,22 @@ def fitted(
     form: dict[str, Any] = {"input_shape": task.shape, "classes": task.classes}
     sizes: dict[str, Any] = form | task.sizes | {"variance": variance}
     with torch.device("meta"):
-        usual = default_recipe(LatentClassifier("DFX" if name == "BNN" else name, **sizes))
-    recipe = replace(usual, **task.changes)
-    network: Callable[[], nn.Module] = partial(LatentClassifier, name, **sizes)
+        like = LatentClassifier("DFX" if name == "BNN" else name, **sizes)
+    recipe = replace(default_recipe(like), **task.changes)
+    if not like.has_density:
+        recipe = replace(recipe, epochs=math.ceil(task.brief * recipe.epochs))
+    network: Callable[[], nn.Module] = partial(_latent, name, task.brightness, sizes)
     if name == "BNN":
         doubled = [2 * count for count in task.sizes.get("channels", ())]
-        network = partial(DropoutClassifier, channels=doubled, **form)
+        fast = task.sizes.get("bfloat16", False)
+        network = partial(DropoutClassifier, channels=doubled, bfloat16=fast, **form)
     setup = Setup(task.title, task.dataset, task.shape, task.train_images, 0, network, recipe)
     loss = training.cross_entropy if name == "BNN" else variational_loss
     return setup.cut(effort).fitted(loss, seed)
+
+
+def _latent(name: str, brightness: float, sizes: dict[str, Any]) -> LatentClassifier:
+    return start_at(LatentClassifier(name, **sizes), brightness)
 
 
 @cache.stage

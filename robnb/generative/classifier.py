@@ -1,6 +1,7 @@
 """Seven latent-variable classifiers, which are one class over a table of parents."""
 
 import copy
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from torch.nn import functional
 from robnb import training
 from robnb.core.arguments import Array, as_tensor, check_labels, whole_number
 from robnb.core.kernels import Linear
-from robnb.generative.networks import Factor, convolutional_head, convolutional_trunk
+from robnb.generative.networks import Doubling, Factor, convolutional_head, convolutional_trunk
 
 # The parents of each variable. A root z is standard normal, and a root y is uniform. DFX and DBX
 # condition on x, and have no density for it.
@@ -56,6 +57,8 @@ class LatentClassifier(nn.Module):
         The width and number of each network's dense hidden layers.
     channels
         With these, the networks that read and draw images are convolutional.
+    bfloat16
+        Run the convolutions in that type on a processor that has it, for about 1.6 times the speed.
 
     Examples
     --------
@@ -80,6 +83,7 @@ class LatentClassifier(nn.Module):
         channels: Sequence[int] = (),
         bounded: bool = True,
         depth: int = 1,
+        bfloat16: bool = False,
     ) -> None:
         super().__init__()
         if name not in PARENTS:
@@ -100,11 +104,11 @@ class LatentClassifier(nn.Module):
             return Factor(
                 {parent: sizes[parent] for parent in parents},
                 hidden,
-                convolutional_head(input_shape, channels, hidden)
+                convolutional_head(input_shape, channels, hidden, bfloat16)
                 if draws
                 else Linear(hidden, outputs),
                 whole_number("depth", depth) + bool(channels and (name, child) == ("GBZ", "y")),
-                convolutional_trunk(input_shape, channels, hidden) if reads else None,
+                convolutional_trunk(input_shape, channels, hidden, bfloat16) if reads else None,
             )
 
         self.encoder = factor("z", "xy")
@@ -130,20 +134,28 @@ class LatentClassifier(nn.Module):
         """Return log p(y | x), of shape (batch, classes)."""
         return self.log_joint(x).log_softmax(1)
 
-    def log_joint(self, x: Array) -> Tensor:
-        """Estimate log p(x, y) for each class, without log p(x) if the model has no density."""
+    def log_joint(self, x: Array, among: Tensor | None = None) -> Tensor:
+        """Estimate log p(x, y) for each class, without log p(x) if the model has no density.
+
+        `among`, of shape (batch, count), names the only classes that are wanted for each input.
+        The time is about proportional to their count.
+        """
         flat = self.flatten(x)
         draws = 1 if self.estimator == "mean" else self.samples
-        width = flat.shape[1] if self.has_density else 256
-        rows = max(2 ** (20 if flat.is_cpu else 25) // (draws * self.classes * width), 1)
-        return torch.cat([self.importance_sample(part, draws) for part in flat.split(rows)])
-
-    def importance_sample(self, flat: Tensor, draws: int, **given: Tensor) -> Tensor:
-        """Average p(x, y, z) / q(z | x, y) over draws of z. The axes are (draw, input, class)."""
         one_hot = torch.eye(self.classes, device=flat.device, dtype=flat.dtype)
-        values = given | {"x": flat[None, :, None], "y": one_hot[None, None]}
+        if among is not None and (among.ndim != 2 or len(among) != len(flat) or not among.shape[1]):
+            raise ValueError(f"among must have a row of classes for each input, not {among.shape}")
+        y = one_hot[None] if among is None else one_hot[among]
+        width = flat.shape[1] if self.has_density else 256
+        rows = max(2 ** (20 if flat.is_cpu else 25) // (draws * y.shape[1] * width), 1)
+        parts = zip(flat.split(rows), itertools.cycle(y.split(rows)))
+        return torch.cat([self.importance_sample(*part, draws) for part in parts])
+
+    def importance_sample(self, flat: Tensor, y: Tensor, draws: int, **given: Tensor) -> Tensor:
+        """Average p(x, y, z) / q(z | x, y) over draws of z. The axes are (draw, input, class)."""
+        values = given | {"x": flat[None, :, None], "y": y[None]}
         mean, log_scale = self.encode(values)
-        own = self.classes if self.estimator == "independent" else 1
+        own = y.shape[1] if self.estimator == "independent" else 1
         noise = mean.new_zeros(draws, len(flat), own, mean.shape[-1])
         if self.estimator != "mean":
             noise.normal_()
@@ -216,6 +228,17 @@ def default_recipe(model: LatentClassifier) -> training.Recipe:
     )
 
 
+def start_at(model: LatentClassifier, brightness: float) -> LatentClassifier:
+    """Let an untrained convolutional decoder draw images of that mean, and return `model`.
+
+    From grey, the first steps towards dark images overshoot to black, where the sigmoid is flat.
+    """
+    biases = [m.get_parameter("bias") for m in model.modules() if isinstance(m, Doubling)]
+    if model.bounded and biases and not biases[-1].any():
+        nn.init.constant_(biases[-1], torch.tensor(brightness).logit(0.01).item())
+    return model
+
+
 def fit(
     model: LatentClassifier, x: Array, y: Array, epochs: int | None = None, seed: int = 0
 ) -> list[float]:
@@ -245,4 +268,5 @@ def fit(
         )
     recipe = default_recipe(model)
     recipe = recipe if epochs is None else replace(recipe, epochs=epochs)
+    start_at(model, x.float().mean().item())
     return training.fit(model, x, y, recipe, variational_loss, seed)

@@ -22,6 +22,7 @@ class DropoutClassifier(nn.Module):
     """Averages the class probabilities of `samples` dropout masks, even in evaluation mode.
 
     In training mode it uses one mask, so `training.fit` trains it as an ordinary dropout network.
+    `channels` and `bfloat16` are as in `LatentClassifier`.
     """
 
     def __init__(
@@ -33,13 +34,14 @@ class DropoutClassifier(nn.Module):
         rate: float = 0.3,
         hidden: int = 512,
         channels: Sequence[int] = (),
+        bfloat16: bool = False,
     ) -> None:
         super().__init__()
         if not 0 <= rate <= 0.999:
             raise ValueError(f"rate must lie between 0 and 0.999, not {rate}")
         self.samples, self.rate = whole_number("samples", samples), rate
         self.trunk = (
-            convolutional_trunk(input_shape, channels, hidden)
+            convolutional_trunk(input_shape, channels, hidden, bfloat16)
             if channels
             else nn.Sequential(nn.Linear(math.prod(input_shape), hidden), nn.ReLU())
         )

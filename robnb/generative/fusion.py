@@ -61,9 +61,9 @@ class Fusion(nn.Module):
         """Return log p(y | x), of shape (batch, classes)."""
         return self.head(self.features(x))
 
-    def log_joint(self, x: Array) -> Tensor:
-        """Estimate the joint log-density of the features of x and each class."""
-        return self.head.log_joint(self.features(x))
+    def log_joint(self, x: Array, among: Tensor | None = None) -> Tensor:
+        """Estimate the joint log-density of the features of x and each class, or those `among`."""
+        return self.head.log_joint(self.features(x), among)
 
 
 def fuse(

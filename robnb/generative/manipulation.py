@@ -45,10 +45,10 @@ class Manipulable(LatentClassifier):
         log_ratio = log_scale + (noise.square() - m.square()) / 2
         return m, log_ratio.sum(-1), -divergence(mean, log_scale)
 
-    def importance_sample(self, flat: Tensor, draws: int, **given: Tensor) -> Tensor:
+    def importance_sample(self, flat: Tensor, y: Tensor, draws: int, **given: Tensor) -> Tensor:
         """Estimate log p(x, y) with one draw of m for each input."""
         m, log_ratio, _ = self.draw_manipulation(flat)
-        return super().importance_sample(flat, draws, m=m[None, :, None]) + log_ratio[:, None]
+        return super().importance_sample(flat, y, draws, m=m[None, :, None]) + log_ratio[:, None]
 
     def _decoder_output(self, values: Values) -> Tensor:
         return super()._decoder_output(values) + self.direct(values["m"])

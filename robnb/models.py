@@ -94,12 +94,12 @@ def pooled_convnet(
     return nn.Sequential(*layers, *mlp((width, *size), (), classes))
 
 
-def resnet10(classes: int = 10) -> nn.Sequential:
+def resnet10(classes: int = 10, width: int = 64) -> nn.Sequential:
     """Return a shallow, wide CIFAR-10 network that a GPU trains in seconds."""
     layers: list[nn.Module] = [Normalise(*CIFAR10_MOMENTS)]
-    for inputs, outputs in itertools.pairwise([3, 64, 128, 256]):
+    for inputs, outputs in itertools.pairwise([3, width, 2 * width, 4 * width]):
         layers += [*_convolution(inputs, outputs, 2), nn.ReLU(True), Residual(outputs, outputs)]
-    return nn.Sequential(*layers, *_head(256, classes))
+    return nn.Sequential(*layers, *_head(4 * width, classes))
 
 
 def resnet110(classes: int = 10) -> nn.Sequential:

@@ -33,6 +33,8 @@ profile = "quick"  # Or "full", or "paper".
 changes = {}  # Your own values for the parameters below, such as {"k": 50}.
 
 # %% tags=["hide-input"]
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import torch
@@ -268,16 +270,12 @@ def taught(e, small):
 
 
 condensed, pilots = {}, {}
-for e in experiments:
-    for kind, count in ("DM", p.dm), ("GM", p.gm):
-        tried = {
-            multiple: taught(
-                e, e.condensed(kind, p.k, -(-count // 4), multiple, p.seed)
-            )
-            for multiple in p.multiples
-        }
+for e, dm, gm in zip(experiments, p.dm, p.gm, strict=True):
+    for kind, count in ("DM", dm), ("GM", gm):
+        make = partial(e.condensed, kind, p.k, real=p.real, seed=p.seed)
+        tried = {m: taught(e, make(-(-count // 4), m)) for m in p.multiples}
         best = max(tried, key=lambda multiple: tried[multiple].sum())
-        condensed[e.title, kind] = e.condensed(kind, p.k, count, best, p.seed)
+        condensed[e.title, kind] = make(count, best)
         pilots[e.title, kind] = best, tried[best], taught(e, condensed[e.title, kind])
 
 # %% tags=["remove-input"]

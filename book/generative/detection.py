@@ -178,15 +178,13 @@ KINDS = {"marginal": "Marginal", "logit": "Logit", "kl": "KL", "tv": "TV"}
 
 
 def fit(model, kind):
-    return generative.Detector(model, kind, p.fpr).fit(x_held, seed=p.seed)
+    logs = zoo.scores(model, x_held, p.seed + 1)  # The saved result of `log_joint`.
+    return generative.Detector(model, kind, p.fpr).calibrate(logs)
 
 
-@cache.stage
 def judge(detectors, inputs):
     """Return the predicted classes, and a row of rejections for each detector."""
-    torch.manual_seed(p.seed)
-    with torch.no_grad():
-        logs = detectors[0].model.log_joint(inputs).double()
+    logs = zoo.scores(detectors[0].model, inputs, p.seed).to(detectors[0].thresholds)
     c = logs.argmax(1)
     rejected = [d.score(logs, c) > d.thresholds[c] for d in detectors]
     return c.cpu(), torch.stack(rejected).cpu()
@@ -335,14 +333,14 @@ evaded = {
     (name, KINDS[d.kind]): fooled([d], adaptive(models[name], d.kind))[1]
     for name in models
     for d in guards[name]
+    if d.kind in p.evaded
 }
 sharp = fooled([fit(narrow, "logit")], adaptive(narrow, "logit"))[1]
 
 # %% tags=["remove-input"]
-rows = {
-    name: {title: evaded[name, title].double().mean() for title in KINDS.values()}
-    for name in models
-}
+rows = {name: {} for name in models}
+for (name, title), hits in evaded.items():
+    rows[name][title] = hits.double().mean()
 rows[f"GBZ, variance {p.variance}"] = {"Logit": sharp.double().mean()}
 run.keep("adaptive", dict(eps=max(p.budgets), rows=rows))
 for label, result in run.both("adaptive").items():
@@ -468,7 +466,7 @@ run.finish()
 # Solution
 with torch.no_grad():
     for brightness in 1, 0.5, 0:
-        log_density = models[p.names[-1]].log_joint(brightness * x).logsumexp(1).mean()
+        log_density = victim.log_joint(brightness * x[:100]).logsumexp(1).mean()
         print(f"brightness {brightness}: log p(x) = {log_density:.1f}")
 
 # %% [markdown]
@@ -510,9 +508,9 @@ print(f"Rejected: {(too_rare | too_likely).double().mean():.0%}")
 # %% tags=["hide-cell"] jupyter={"source_hidden": true}
 # Solution
 kl = fit(noiseless, "kl")
-found = attacks.pgd(noiseless, x, y, 0.03, steps=p.steps)
+found = attacks.pgd(noiseless, x[:200], y[:200], 0.03, steps=p.steps)
 label, _ = kl.judge(found)
-errors, device = (label != y).nonzero()[:, 0], kl.thresholds.device
+errors, device = (label != y[:200]).nonzero()[:, 0], kl.thresholds.device
 for name, used in ("Right rows", errors), ("Wrong rows", torch.arange(len(errors))):
     caught = kl.excess(found[used].to(device), label[errors].to(device)) > 0
     print(f"{name}: {caught.double().mean():.0%} caught")

@@ -203,7 +203,7 @@ def fusion(phi, head):
 
 # %%
 setup = setups.setup(p.setup, p.effort)
-network = setup.trained(training.cross_entropy, p.seed)
+network = setup.trained(setups.fast_cross_entropy, p.seed)
 device = next(network.parameters()).device
 train = data.load(setup.dataset, "train", setup.train_images)
 test = data.load(setup.dataset, "test", 2 * p.clean)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from robnb.core.errors import unknown
 from robnb.core.seeds import seeded
 from robnb.execution import cache
 from robnb.execution.saving import Tensors
+from robnb.experiments.pooling import fused
 from robnb.experiments.setups import fit_copy, withstands
 from robnb.experiments.timing import peak_gigabytes
 
@@ -40,20 +42,21 @@ RATES = {"DM": 1.0, "GM": 0.1}
 class Experiment:
     """A `name` such as "mnist-mlp", with the l2 budget `eps` and the sizes of the run.
 
-    `images` training images are used at most. The test split gives `tests` images that choose
-    among settings, and as many others for the scores. Every network trains for about `updates`
-    steps, against PGD with `steps` steps. A ConvNet has `width` channels. `search` is the effort of
-    the attack that scores it, and `seconds` the time limit of the covering.
+    A ConvNet has `width` channels, and an MLP as many neurons in each hidden layer. `images`
+    training images are used at most. The test split gives `tests` images that choose among
+    settings, and as many others for the scores. Every network trains for about `updates` steps,
+    against PGD with `steps` steps. `search` is the effort of the attack that scores it, and
+    `seconds` the time limit of the covering.
     """
 
     name: str
     eps: float
+    width: int
     images: int
     tests: int
     updates: int
     batch_size: int
     steps: int
-    width: int
     search: float
     seconds: float
 
@@ -85,8 +88,13 @@ class Experiment:
         """What builds an untrained network for standardised inputs."""
         shape = tuple(self.train[0].shape[1:])
         if self.name.endswith("mlp"):
-            return partial(models.mlp, shape, (128, 128))
+            return partial(models.mlp, shape, (self.width, self.width))
         return partial(models.pooled_convnet, shape, width=self.width)
+
+    @property
+    def fast_network(self) -> Callable[[], nn.Sequential]:
+        """What builds the same networks in a faster form, which has no second derivative."""
+        return self.network if self.name.endswith("mlp") else partial(_fused, self.network)
 
     def centres(self, k: int) -> Tensors:
         """Return the l2 covering with `k` centres a class."""
@@ -101,11 +109,20 @@ class Experiment:
         x, y = covering.random_subset(*self.train, k, seed) if kind == "Random" else self.train
         return {"x": x, "y": y}
 
-    def condensed(self, kind: str, k: int, networks: int, multiple: float, seed: int) -> Tensors:
-        """Return the set that "DM" or "GM" makes with a `multiple` of its published step size."""
+    def condensed(
+        self, kind: str, k: int, networks: int, multiple: float, real: int, seed: int
+    ) -> Tensors:
+        """Return the set that "DM" or "GM" makes with a `multiple` of its published step size.
+
+        Each step sees `real` images of each class. GM trains on about as many images between its
+        steps, whatever `k` is.
+        """
+        own: dict[str, Any] = {"network": self.fast_network}
+        if kind == "GM":
+            own = {"network": self.network, "epochs": math.ceil(100 / max(k, 10))}
         x, y = cache.stage(CONDENSERS[kind])(
-            *self.train, k, self.network, networks=networks, rate=multiple * RATES[kind],
-            batch_size=self.batch_size, seed=seed,
+            *self.train, k, networks=networks, rate=multiple * RATES[kind], batch_size=real,
+            seed=seed, **own,
         )  # fmt: skip
         return {"x": x, "y": y}
 
@@ -118,7 +135,7 @@ class Experiment:
         """
         x, y, weights = small["x"], small["y"], small.get("weights")
         with seeded(seed, "weights", torch.device("cpu")):
-            model = nn.Sequential(models.Normalise(*self.moments), self.network())
+            model = nn.Sequential(models.Normalise(*self.moments), self.fast_network())
         epochs = math.ceil(longer * self.updates / max(len(x) // self.batch_size, 1))
         recipe = training.Recipe(epochs, self.batch_size)
         loss = generalised_loss(y, radius, weights, self.steps)
@@ -140,6 +157,10 @@ class Experiment:
 
 
 _load = lru_cache(4)(data.load)
+
+
+def _fused(build: Callable[[], nn.Sequential]) -> nn.Sequential:
+    return fused(build())
 
 
 @cache.stage
@@ -164,8 +185,8 @@ def generalised_loss(
 
 def experiments(p: SimpleNamespace) -> list[Experiment]:
     """Return the experiments that a chapter's parameters ask for."""
-    sizes = p.images, p.tests, p.updates, p.batch_size, p.steps, p.width, p.search, p.seconds
-    return [Experiment(name, eps, *sizes) for name, eps in zip(p.names, p.eps, strict=True)]
+    sizes = p.images, p.tests, p.updates, p.batch_size, p.steps, p.search, p.seconds
+    return [Experiment(*own, *sizes) for own in zip(p.names, p.eps, p.widths, strict=True)]
 
 
 def memory_of_cover(dataset: str, k: int, seconds: float) -> list[float]:

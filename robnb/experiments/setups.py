@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from robnb import attacks, data, models, smoothing, training
 from robnb.core.arguments import whole_number
 from robnb.core.devices import default_device
 from robnb.core.errors import unknown
+from robnb.core.precision import cpu_bfloat16
 from robnb.core.seeds import seeded
 from robnb.execution import cache
 from robnb.smoothing import Gaussian, Noise, NoisyLoss, raising_k
@@ -102,6 +104,12 @@ class Setup:
         return replace(self, recipe=self.fine_tuning).trained(losses, seed, start)
 
 
+def fast_cross_entropy(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    """The loss of standard training, in bfloat16 on a processor that has it."""
+    with cpu_bfloat16():
+        return training.cross_entropy(model, x, y)
+
+
 @cache.stage
 def fit_copy(
     model: nn.Module,
@@ -140,9 +148,10 @@ SETUPS = {
         "CIFAR-10, ResNet-10", "cifar10", (3, 32, 32), 30_000, 10_000, models.resnet10,
         Recipe(80, 500, 6e-3, 0.1, shift=3, flip=True, cuda_graph=True), k=1530,
     ),
-    "cifar10-resnet10-short": Setup(
-        "CIFAR-10, ResNet-10", "cifar10", (3, 32, 32), 50_000, 10_000, models.resnet10,
-        Recipe(25, 250, 6e-3, 0.1, shift=3, flip=True, cuda_graph=True),
+    "cifar10-resnet10-narrow": Setup(
+        "CIFAR-10, narrow ResNet-10", "cifar10", (3, 32, 32), 50_000, 10_000,
+        partial(models.resnet10, width=32),
+        Recipe(12, 125, 6e-3, 0.1, shift=2, flip=True, cuda_graph=True),
     ),
     "cifar10-resnet110": Setup(
         "CIFAR-10, ResNet-110", "cifar10", (3, 32, 32), 50_000, 10_000, models.resnet110,

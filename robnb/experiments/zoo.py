@@ -11,8 +11,11 @@ from torch import Tensor, nn
 
 from robnb import attacks, data, generative, training
 from robnb.attacks.objectives import class_margin, likely_rivals
+from robnb.core.arguments import check_finite
+from robnb.core.contract import evaluating
 from robnb.core.devices import default_device
 from robnb.core.errors import unknown
+from robnb.core.kernels import tuned_kernels
 from robnb.core.seeds import seeded
 from robnb.execution import cache
 from robnb.experiments.setups import Setup, withstands
@@ -143,6 +146,20 @@ def steady(model: nn.Module) -> nn.Module:
     return model.using("mean") if isinstance(model, LatentClassifier | Fusion) else model
 
 
+def pair_margin(model: nn.Module, x: Tensor, pairs: Tensor) -> Tensor:
+    """Return `class_margin`, without decoding the classes that it does not compare."""
+    if not isinstance(model, LatentClassifier | Fusion):
+        return class_margin(model, x, pairs)
+    with tuned_kernels(x):
+        return model.log_joint(x, pairs).diff()[:, 0]
+
+
+def _pairs(model: nn.Module, x: Tensor, y: Tensor, count: int, seed: int) -> list[Tensor]:
+    """Pair each label with the likeliest wrong class, then with the next, `count` times."""
+    rivals = likely_rivals(scores(steady(model), x, seed), y, count)
+    return [torch.stack([y, rival], 1) for rival in rivals]
+
+
 @cache.stage
 def attacked(
     model: nn.Module,
@@ -154,21 +171,36 @@ def attacked(
     seed: int,
     pairs: int | None = None,
 ) -> Tensor:
-    """Run one of Li et al.'s five attacks on the steady form of `model`. CW ignores `eps`."""
+    """Run one of Li et al.'s five attacks on the steady form of `model`.
+
+    CW ignores `eps`, and SPSA aims at the likeliest wrong class.
+    """
     calls: dict[str, Callable[..., Tensor]] = {
         "FGSM": partial(attacks.fgsm, eps=eps),
         "PGD": partial(attacks.pgd, eps=eps, steps=steps),
         "MIM": partial(attacks.mim, eps=eps, steps=steps),
-        "SPSA": partial(attacks.spsa, eps=eps, steps=steps // 2 + 1, pairs=pairs),
+        "SPSA": partial(
+            attacks.spsa, eps=eps, steps=steps // 2 + 1, pairs=pairs, objective=pair_margin
+        ),
         "CW": partial(attacks.cw, steps=steps),
     }
-    return calls[attack](steady(model), x, y, seed=seed)
+    aims = _pairs(model, x, y, 1, seed)[0] if attack == "SPSA" else y
+    return calls[attack](steady(model), x, aims, seed=seed)
 
 
 @cache.stage
+def scores(model: nn.Module, x: Tensor, seed: int) -> Tensor:
+    """Return log p(x, y) for each class, or else the logits, from draws that no attack has seen."""
+    score, device = getattr(model, "log_joint", model), default_device()
+    with evaluating(model), seeded(seed, "scoring", device), torch.no_grad():
+        found = torch.cat([score(part.to(device)) for part in x.split(500)]).double()
+    check_finite("the model's output", found)
+    return found
+
+
 def right(model: nn.Module, x: Tensor, y: Tensor, seed: int) -> Tensor:
-    """Say which of `x` get their label from `model`, on fresh draws. `y` may be the longer."""
-    return attacks.margins(model, x, y[: len(x)], seed) <= 0
+    """Say which of `x` get their label from `model`. `y` may be the longer."""
+    return scores(model, x, seed).argmax(1) == y[: len(x)]
 
 
 @cache.stage
@@ -188,16 +220,13 @@ def robust(
     unless `effort` is 0. Each input is scored once, at the attack that is worst on other draws.
     Scoring it at all of them would count the model's bad luck as many times.
     """
-    worst = attacks.worst_case(model, [x, *found], y, seed + 1)
+    target = model.using(model.estimator, 2) if isinstance(model, LatentClassifier) else model
+    worst = attacks.worst_case(target, [x, *found], y, seed + 1)
     rows = attacks.margins(model, worst, y, seed + 2) <= 0
     if rows.any():
-        target = model.using(model.estimator, 2) if isinstance(model, LatentClassifier) else model
-        with seeded(seed, "rivals", default_device()), torch.no_grad():
-            logits = steady(model)(x[rows].to(default_device())).cpu()
-        aim = partial(attacks.mim, target, x[rows], eps=eps, steps=steps, objective=class_margin)
-        pairs = [torch.stack([y[rows], rival], 1) for rival in likely_rivals(logits, y[rows], 3)]
-        tries = [worst[rows], *(aim(y=pair, seed=seed) for pair in pairs)]
-        worst[rows] = attacks.worst_case(model, tries, y[rows], seed + 3)
+        aim = partial(attacks.mim, target, x[rows], eps=eps, steps=steps, objective=pair_margin)
+        aimed = [aim(y=pair, seed=seed) for pair in _pairs(model, x[rows], y[rows], 3, seed)]
+        worst[rows] = attacks.worst_case(model, [worst[rows], *aimed], y[rows], seed + 3)
     standing = attacks.margins(model, worst, y, seed) <= 0
     if effort:
         rest = withstands(model, x[standing], y[standing], eps, math.inf, effort, seed)

@@ -63,9 +63,16 @@ class Detector:
             raise ValueError("x and y must have one length")
         with self._sampling(as_tensor(x), seed, "calibration") as batches:
             logs = torch.cat(list(batches))
-        classes, groups = logs.shape[1], logs.argmax(1)
-        if rule == "paper" and y is not None:
-            groups = check_labels(as_tensor(y).to(logs.device), classes)
+        return self.calibrate(logs, as_tensor(y) if rule == "paper" and y is not None else None)
+
+    def calibrate(self, logs: Tensor, y: Tensor | None = None) -> "Detector":
+        """Do as `fit`, given the model's `log_joint` of the inputs, or else its logits.
+
+        Several detectors can then share one pass. With `y`, the rule is the paper's.
+        """
+        logs = logs.to(placement(self.model, logs)[0], torch.float64)
+        classes = logs.shape[1]
+        groups = logs.argmax(1) if y is None else check_labels(y.to(logs.device), classes)
         if self._rank(len(logs)) > len(logs):
             raise ValueError(
                 f"x must hold {math.ceil(1 / self.fpr) - 1} inputs or more for this fpr"

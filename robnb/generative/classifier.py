@@ -268,5 +268,5 @@ def fit(
         )
     recipe = default_recipe(model)
     recipe = recipe if epochs is None else replace(recipe, epochs=epochs)
-    start_at(model, x.float().mean().item())
+    start_at(model, x.float().mean().nan_to_num(0.5).item())
     return training.fit(model, x, y, recipe, variational_loss, seed)

@@ -7,8 +7,10 @@ from torch import nn
 from robnb import attacks, data, training
 from robnb.generative import PARENTS, Detector, DropoutClassifier, LatentClassifier, fit
 from robnb.generative.baselines import literal_log_joint
+from robnb.generative.classifier import start_at
 from robnb.generative.detection import KINDS
 from robnb.generative.dropout import _drop
+from robnb.generative.networks import Doubling
 
 EACH = pytest.mark.parametrize("name", PARENTS)
 
@@ -152,3 +154,58 @@ def test_dropout_keeps_the_right_share_and_the_mean(rate, device):
     dropped = _drop(torch.ones(999, 333, device=device), rate)
     assert (dropped == 0).double().mean().item() == pytest.approx(rate, abs=0.004)
     assert dropped.mean().item() == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("after", [(1, 28, 28), (3, 32, 16), (2, 7, 8), (1, 6, 4), (8, 7, 14)])
+def test_doubling_is_the_transposed_convolution(after, device):
+    torch.manual_seed(0)
+    layer = Doubling(5, after).double().to(device)
+    nn.init.normal_(layer.bias)
+    x = torch.randn(3, 5, -(-after[1] // 2), -(-after[2] // 2)).to(layer.bias).requires_grad_()
+    found, expected = layer(x), nn.ConvTranspose2d.forward(layer, x)
+    assert found.shape == (3, *after)
+    torch.testing.assert_close(found, expected)
+    wanted = x, layer.weight, layer.bias
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.sin().sum(), wanted) for y in (found, expected))
+    )
+
+
+@EACH
+@pytest.mark.parametrize("count", [5, 3000])  # The larger is cut into several parts.
+def test_chosen_classes_get_the_scores_that_they_have_among_all(name, count):
+    model = small(name, (400,)).using("mean")
+    x, among = torch.rand(count, 400), torch.randint(3, (count, 2))
+    torch.testing.assert_close(model.log_joint(x, among), model.log_joint(x).gather(1, among))
+
+
+@pytest.mark.parametrize("among", [[0, 1], [[0, 1]], [[], []]])
+def test_chosen_classes_need_a_row_for_each_input(among):
+    with pytest.raises(ValueError, match="among"):
+        small("GBZ").log_joint(torch.rand(2, 2), torch.tensor(among).long())
+
+
+def test_bfloat16_changes_the_scores_by_rounding_only():
+    exact, fast = (
+        small("DFZ", (1, 28, 28), channels=(16, 16), bfloat16=half).float().using("mean")
+        for half in (False, True)
+    )
+    x = torch.rand(300, 1, 28, 28)
+    torch.testing.assert_close(fast.log_joint(x), exact.log_joint(x), rtol=2e-3, atol=0)
+
+
+def test_a_convolutional_decoder_starts_at_the_brightness_of_the_data_and_only_once():
+    model, (x, y) = small("GBZ", (1, 28, 28), channels=(4, 4)), data.load("digits", count=20)
+    drawn = {"z": torch.randn(9, 1).double()}
+    fit(model.requires_grad_(), x, y % 3, epochs=1)
+    assert model.decode(drawn).mean().item() == pytest.approx(x.mean().item(), abs=0.03)
+    before = model.decode(drawn)
+    assert torch.equal(start_at(model, 0.9).decode(drawn), before)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_calibrating_on_scores_is_fitting_on_their_inputs(kind):
+    model, x = small("GFY").using("mean"), torch.rand(200, 2)
+    fitted = Detector(model, kind).fit(x)
+    calibrated = Detector(model, kind).calibrate(model.log_joint(x))
+    torch.testing.assert_close(calibrated.thresholds, fitted.thresholds)

@@ -627,11 +627,11 @@ run.finish()
 # | | The paper | `full` |
 # |---|---|---|
 # | Training the colour CNNs | All images, augmented | 10,000 and 5,000 images, as they are |
-# | Test inputs for each of them | An average over several | One |
+# | Test inputs for each of them | An average over several | An average over ten |
 # | Half-width of their boxes | Not on the poster | 1/255 |
 #
-# The `paper` profile trains on the whole data sets, averages ten inputs, and gives the race 60
-# seconds. Its time limits add up to about an hour and a half, and it needs a GPU.
+# The `paper` profile trains on the whole data sets, and gives the race 60 seconds and each
+# certificate 120. Its time limits add up to about an hour and a half, and it needs a GPU.
 #
 # ## Exercises
 #

@@ -1,3 +1,3 @@
 """An executable book on adversarial robustness, and the code behind it."""
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"

@@ -468,16 +468,37 @@ for label, result in run.both("results").items():
 
 
 # %% tags=["remove-input"]
-def pooled(kinds, training="adversarial", score=1):
-    """Return the hits of the kind that validates best, over all the experiments."""
+def pooled(kinds, training="adversarial", score=1, among=experiments):
+    """Return the hits of the kind that validates best, over the experiments."""
     chosen = [
         (e.title, max(kinds, key=lambda kind: validated[e.title, kind][0]), training)
-        for e in experiments
+        for e in among
     ]
     return torch.cat([hits[key][:, score] for key in chosen], 1)
 
 
+def lead(first, second, e):
+    both = (pooled(kinds, among=[e]) for kinds in (first, second))
+    return f"{100 * estimates.difference(*both):+.1f}"
+
+
 COVERINGS, NAMED = ["Covering", "Weighted covering"], {"names": ("mnist", "cifar10")}
+contests = {
+    "Condensed over all data": (["DM", "GM"], ["All data"]),
+    "Covering over DM": (COVERINGS, ["DM"]),
+    "Covering over random": (COVERINGS, ["Random"]),
+}
+leads = {
+    e.title: {name: lead(*sides, e) for name, sides in contests.items()}
+    for e in experiments
+}
+run.keep("leads", leads)
+for label, result in run.both("leads").items():
+    page.table(
+        pd.DataFrame(result).T,
+        f"""{label}: the lead in robust accuracy after adversarial training, in points,
+        with 95% intervals over images and seeds. The claims pool the rows.""",
+    )
 for e in experiments:
     gap = e.centres(p.k)["gap"].item()
     quality = f"within {gap:.1%} of the least" if gap else "proved to be the least"

@@ -182,15 +182,19 @@ def _class_means(embed: nn.Module, x: Tensor) -> Tensor:
 
 
 def _class_gradients(model: nn.Module, x: Tensor, classes: Tensor) -> list[Tensor]:
-    """Return for each weight matrix the gradients of all classes' losses, in one pass."""
-    fixed = {name: value.detach() for name, value in model.named_parameters()}
+    """Return for each weight matrix the gradients of all classes' losses.
 
-    def loss(weights: dict[str, Tensor], inputs: Tensor, label: Tensor) -> Tensor:
-        logits = torch.func.functional_call(model, fixed | weights, inputs)
-        return functional.cross_entropy(logits, label.expand(len(inputs)))
+    `torch.vmap` would need grouped convolutions, which take five times as long on a CPU.
+    """
+    matrices = [value for value in model.parameters() if value.ndim > 1 and value.requires_grad]
 
-    matrices = {name: value for name, value in fixed.items() if value.ndim > 1}
-    return list(torch.vmap(torch.func.grad(loss), (None, 0, 0))(matrices, x, classes).values())
+    def gradients(inputs: Tensor, label: Tensor) -> tuple[Tensor, ...]:
+        loss = functional.cross_entropy(model(inputs), label.expand(len(inputs)))
+        return torch.autograd.grad(
+            loss, matrices, create_graph=x.requires_grad, materialize_grads=True
+        )
+
+    return [torch.stack(each) for each in zip(*map(gradients, x, classes), strict=True)]
 
 
 def _misalignment(first: Tensor, second: Tensor) -> Tensor:

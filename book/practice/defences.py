@@ -349,7 +349,8 @@ for label, result in run.both("table").items():
         pd.DataFrame(result["rows"], list(columns)).T,
         f"""{label}, at ε = {result["eps"]:g}. Clean accuracy is on {result["count"]:,}
         inputs, and there a smoothed classifier takes 100 votes and an abstention is a
-        mistake. Times are for each input, on {result["device"]}.""",
+        mistake. An attack that only forces one has not broken it, so the third column
+        can exceed the first. Times are for each input, on {result["device"]}.""",
         columns,
     )
 certified, unbroken = ({name: at(name, p.eps)[i] for name in lower} for i in (0, 1))
@@ -365,7 +366,7 @@ run.claim(
     ),
     form="{:+.0f} points",
     holds=above(0),
-    expect={"quick": (10, 48), "full": (5, 70)},
+    expect={"quick": (10, 48), "full": (4, 30)},
 )
 run.claim(
     "training-for-proofs-helps",
@@ -375,7 +376,7 @@ run.claim(
     value=100 * estimates.difference(certified["Certified"], certified["Adversarial"]),
     form="{:+.0f} points",
     holds=above(0),
-    expect={"quick": (15, 48), "full": (5, 65)},
+    expect={"quick": (15, 48), "full": (30, 55)},
 )
 run.claim(
     "smoothing-proves-most",
@@ -388,7 +389,7 @@ run.claim(
     ),
     form="{:+.0f} points",
     holds=above(0),
-    expect={"quick": (-45, -12), "full": (-35, 10)},
+    expect={"quick": (-45, -12), "full": (-22, -3)},
 )
 
 # %% [markdown]
@@ -467,13 +468,14 @@ run.claim(
     form="{:.0%}",
     holds=at_least(0.75),
     partly=(0.25, 0.75),
-    expect={"quick": (0.65, 1.05), "full": (0.4, 1.1)},
+    expect={"quick": (0.65, 1.05), "full": (0.25, 0.55)},
 )
 
 # %% [markdown]
-# The assumption that made GFZ robust in chapter 2 also does most of the work of training on noise.
-# But each of its votes costs many times the arithmetic of the MLP's, so this is a finding about
-# generative classifiers more than a recipe.
+# The assumption that made GFZ robust in chapter 2 also does some of the work of training on noise.
+# On a few thousand digits it does most of it, but on all of MNIST less than half. And each of its
+# votes costs many times the arithmetic of the MLP's, so this is a finding about generative
+# classifiers more than a recipe.
 
 # %% [markdown]
 # ## Where it breaks
@@ -512,9 +514,9 @@ run.claim(
 run.finish()
 
 # %% [markdown]
-# The `full` profile trains on all of MNIST with three seeds, in about two hours of one core. The
-# `paper` profile has no paper to follow. It trains five times as long, and measures all 10,000 test
-# digits. Both carry on where they stopped.
+# The `full` profile trains on all of MNIST with three seeds, and measures 1,000 test digits. The
+# `paper` profile has no paper to follow. It trains ten times as long, and measures all 10,000 test
+# digits with more effort on both sides. Both carry on where they stopped.
 #
 # ## Exercises
 #

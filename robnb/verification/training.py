@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -56,7 +57,6 @@ class CertifiedLoss:
     ramp: float = 0.3
     precision: str = "given"
     _caution: float = field(default=0.0, init=False, repr=False)
-    _read: list[Any] = field(default_factory=list, init=False, repr=False, compare=False)
     capturable = False  # The budget changes at each step.
 
     def __post_init__(self) -> None:
@@ -71,11 +71,17 @@ class CertifiedLoss:
             raise ValueError(f"precision must be given or half, not {self.precision!r}")
         whole_number("steps", self.steps, 0)
 
+    @cached_property
+    def _read(self) -> list[Any]:
+        """The last model and its graph. As a field, it would enter the key of a saved training."""
+        return []
+
     def at(self, share: float) -> "CertifiedLoss":
         """Return the loss for the step at which that share of training is done."""
         grown = min(share / self.ramp, 1) if self.ramp else 1
         now = copy.copy(self)
         vars(now).update(eps=self.eps * grown**2 * (3 - 2 * grown), _caution=4 * (1 - share) ** 2)
+        vars(now).update(_read=self._read)
         return now
 
     def __call__(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:

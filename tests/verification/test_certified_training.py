@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from robnb import data, models, propagation, training
+from robnb.execution import cache
 from robnb.verification.training import CertifiedLoss
 
 
@@ -72,3 +73,10 @@ def test_training_on_it_gives_proofs(network, precision, device):
 def test_a_bad_setting_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         CertifiedLoss(**{"eps": 0.1} | options)
+
+
+def test_using_the_loss_does_not_change_the_key_of_a_saved_training():
+    loss = CertifiedLoss(0.1)
+    before = cache.fingerprint(loss)
+    training.fit(nn.Linear(4, 2), torch.rand(8, 4), torch.arange(8) % 2, loss=loss)
+    assert cache.fingerprint(loss) == before

@@ -336,9 +336,9 @@ run.claim(
 # mean estimator, which `zoo.steady` selects. The result is then scored by the real classifier, with
 # fresh draws.
 #
-# We run the paper's five attacks. Four of them are white-box attacks, and SPSA sees only the
-# outputs. CW has no budget, so its curve shows the share of inputs for which it needs more than a
-# given distance.
+# We run the paper's five attacks. Four of them are white-box attacks. SPSA sees only the outputs,
+# and aims at the class that comes second in them. CW has no budget, so its curve shows the share of
+# inputs for which it needs more than a given distance.
 
 
 # %%

@@ -31,6 +31,10 @@ from robnb.core.errors import UsageError, unknown
 from robnb.execution.storage import code_digest, write_text
 
 PATIENCE = 600  # Seconds for a busy kernel to start, or to deliver a finished cell's output.
+THRIFTY = {
+    "OMP_WAIT_POLICY": "PASSIVE",  # Threads that spin for a busy core can take 3 times as long.
+    "MALLOC_TOP_PAD_": str(2**29),  # Or glibc can spend a third of a training on page faults.
+}
 
 
 @dataclass(frozen=True)
@@ -200,10 +204,8 @@ class Runner:
         environment = {"TQDM_DISABLE": "1", "ROBNB_BOOK": str(job.chapter.root)}
         if workers > 1 and "OMP_NUM_THREADS" not in os.environ:
             environment["OMP_NUM_THREADS"] = str(max(cores() // workers, 1))
-        if (
-            not job.chapter.is_benchmark
-        ):  # Threads that spin for a busy core can take 3 times as long.
-            environment["OMP_WAIT_POLICY"] = os.environ.get("OMP_WAIT_POLICY", "PASSIVE")
+        if not job.chapter.is_benchmark:
+            environment |= {name: os.environ.get(name, value) for name, value in THRIFTY.items()}
         error = ""
         with tempfile.TemporaryDirectory(prefix="robnb-") as folder:
             path = Path(folder, "chapter.ipynb")

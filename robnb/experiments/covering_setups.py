@@ -45,19 +45,19 @@ class Experiment:
     A ConvNet has `width` channels, and an MLP as many neurons in each hidden layer. `images`
     training images are used at most. The test split gives `tests` images that choose among
     settings, and as many others for the scores. Every network trains for about `updates` steps,
-    against PGD with `steps` steps. `search` is the effort of the attack that scores it, and
-    `seconds` the time limit of the covering.
+    against PGD with `steps` steps. `search` is the effort of the ensemble that scores it, or 0 for
+    PGD, and `seconds` the time limit of the covering.
     """
 
     name: str
     eps: float
     width: int
+    search: float
     images: int
     tests: int
     updates: int
     batch_size: int
     steps: int
-    search: float
     seconds: float
 
     def __post_init__(self) -> None:
@@ -148,11 +148,12 @@ class Experiment:
         return attacks.margins(model, *self.held_out(validation)) <= 0
 
     def robust(self, model: nn.Module, validation: bool = False) -> Tensor:
-        """Say which images withstand the ensemble, or for `validation` the cheaper PGD."""
+        """Say which images withstand the attack that scores, or for `validation` a short PGD."""
         x, y = self.held_out(validation)
-        if not validation:
+        if self.search and not validation:
             return withstands(model, x, y, self.eps, 2, self.search, 0)
-        found = cache.stage(attacks.pgd)(model, x, y, self.eps, 2, steps=10, stop_early=True)
+        steps = 10 if validation else 20
+        found = cache.stage(attacks.pgd)(model, x, y, self.eps, 2, steps=steps, stop_early=True)
         return attacks.margins(model, found, y) <= 0
 
 
@@ -185,8 +186,9 @@ def generalised_loss(
 
 def experiments(p: SimpleNamespace) -> list[Experiment]:
     """Return the experiments that a chapter's parameters ask for."""
-    sizes = p.images, p.tests, p.updates, p.batch_size, p.steps, p.search, p.seconds
-    return [Experiment(*own, *sizes) for own in zip(p.names, p.eps, p.widths, strict=True)]
+    sizes = p.images, p.tests, p.updates, p.batch_size, p.steps, p.seconds
+    each = zip(p.names, p.eps, p.widths, p.search, strict=True)
+    return [Experiment(*own, *sizes) for own in each]
 
 
 def memory_of_cover(dataset: str, k: int, seconds: float) -> list[float]:

@@ -395,8 +395,8 @@ run.claim(
 #
 # Every small set trains the same network for the same number of steps, once in the standard way and
 # once against PGD. All the data get a few times as many. We then measure its *clean* accuracy, and
-# its *robust* accuracy under `attacks.ensemble`. The attack is in $\ell_2$, the norm of the
-# coverings, on raw pixels.
+# its *robust* accuracy under `attacks.ensemble`, or for a ConvNet under the cheaper PGD. The attack
+# is in $\ell_2$, the norm of the coverings, on raw pixels.
 #
 # A small set may gain from training against a larger budget than the attacker's, and the theory of
 # coverings says that theirs should. So every set tries the same budgets, and keeps the one with the
@@ -572,15 +572,17 @@ run.claim(
 run.finish()
 
 # %% [markdown]
-# The `full` profile needs about seven hours of one core, and carries on where it stopped.
+# The `full` profile condenses and covers all of MNIST and CIFAR-10, and carries on where it stopped.
 #
 # | | The published code | `full` |
 # |---|---|---|
-# | Data and networks | MLP, and a ConvNet of 128 channels | 32 channels; MNIST and CIFAR-10 |
-# | DM | 20,000 networks, with augmentation | 1,000, without |
-# | GM | 1,000 networks, from noise | 20, from real images |
+# | Networks | MLP, and a ConvNet of 128 channels | The same MLP; 32 channels, and 16 on CIFAR-10 |
+# | DM | 20,000 networks, with augmentation | 2,000 MLPs or 600 ConvNets, without |
+# | GM | 1,000 networks, from noise | 24 MLPs or 8 ConvNets, from real images |
 # | Synthetic pixels | Any value | In $[0, 1]$ |
 # | Training | SGD, and PGD with 20 or 40 steps | Adam, and PGD with 3 |
+# | Epochs | 100 | 60 on a small set, and 2 on all the data |
+# | The attack that scores | PGD | The ensemble for an MLP, and PGD for a ConvNet |
 #
 # ## Exercises
 #

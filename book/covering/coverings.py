@@ -694,7 +694,8 @@ run.finish()
 
 # %% [markdown]
 # The `full` profile covers all of MNIST and CIFAR-10, and repeats the last experiment on both with
-# three seeds. It needs under an hour of one core.
+# three seeds. Its network is the MLP, and [chapter 5](condensed.ipynb) lists how the training
+# differs from the published one.
 #
 # ## Exercises
 #

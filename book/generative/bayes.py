@@ -311,8 +311,7 @@ for label, result in run.both("clean").items():
     page.table(
         pd.DataFrame(result["accuracy"], zoo.NAMES).T,
         f"""{label} ({result["title"]}): accuracy on {result["count"]:,} clean inputs,
-        by estimator. GBZ and GBY must pass the class through z, and their likelihood
-        keeps little in z, so they tend to trail.""",
+        by estimator. GBZ must read the class from a noisy z, and it tends to trail.""",
         "{:.1%}",
     )
 run.claim(
@@ -325,7 +324,7 @@ run.claim(
     form="{:.1%}",
     holds=(0.98, 1),
     partly=(0.95, 0.98),
-    expect={"quick": (0.87, 0.96), "full": (0.95, 0.995)},
+    expect={"quick": (0.87, 0.96), "full": (0.92, 0.98)},
 )
 
 # %% [markdown]
@@ -445,7 +444,7 @@ run.claim(
     ),
     form="{:+.0f} points",
     holds=above(0),
-    expect={"quick": (3, 40), "full": (-20, 70)},
+    expect={"quick": (3, 40), "full": (5, 35)},
 )
 run.claim(
     "graph-matters",
@@ -458,7 +457,7 @@ run.claim(
     value=100 * estimates.difference(standing["GFZ"], standing["DFZ"]),
     form="{:+.0f} points",
     holds=above(0),
-    expect={"quick": (18, 60), "full": (0, 90)},
+    expect={"quick": (18, 60), "full": (10, 40)},
 )
 
 # %% [markdown]
@@ -495,7 +494,7 @@ run.claim(
     value=estimates.share(survivors[1][survivors[0]]) if survivors[0].any() else None,
     form="{:.0%}",
     holds=(0, 0.5),
-    expect={"quick": (0, 0.3), "full": (0, 0.8)},
+    expect={"quick": (0, 0.3), "full": (0, 0.2)},
 )
 
 # %% [markdown]
@@ -519,16 +518,20 @@ run.claim(
 run.finish()
 
 # %% [markdown]
-# The paper's claims are about MNIST, so they take their verdicts from the `full` profile. It needs
-# about eight hours of one core, and carries on where it stopped. The `paper` profile needs days on
-# a GPU.
+# The paper's claims are about MNIST, so they take their verdicts from the `full` profile, which
+# carries on where it stopped. There the generative models lead by too much for a seed to decide
+# it. They also fall short of 98% on clean digits, at least partly for want of training: after 20
+# epochs, GFZ had 98.6% and GBZ 96.8% of 1,000 digits. The `paper` profile needs days on a GPU.
 #
 # | | The authors' code | `full` |
 # |---|---|---|
 # | Data and networks | All of MNIST, and ConvNets | The same; the BNN is our reconstruction |
-# | Training | 100 epochs at a constant rate | 30 epochs at a rate that rises and falls; one seed |
+# | Training | 100 epochs | 8, or 4 without a density for x; one seed |
+# | Step size | Constant | It rises and falls |
+# | Convolutions | float32 | bfloat16, on a processor that has it |
 # | Prediction | Independent noise | Shared noise |
-# | Attacks | On the cross-entropy | On the margin, without noise; fewer SPSA queries |
+# | Attacks | On the cross-entropy | On the margin, without noise |
+# | Their effort | 40 steps of PGD, 100 of MIM, 1,000 of CW | 20, 20 and 120; SPSA has 704 queries |
 # | Transfer | Also from trained substitutes | Between the eight models |
 #
 # ## Exercises

@@ -442,10 +442,8 @@ run.finish()
 
 # %% [markdown]
 # The `full` profile shares its models and attacks with [chapter 2](bayes.ipynb), which lists how
-# they differ from the paper's, and adds about two hours of one core. Its thresholds come from
-# held-out digits. A
-# [smaller run on two of its networks](../reference/limits.md#generative-classifiers) found the same
-# of the adaptive attack.
+# they differ from the paper's. Its thresholds come from held-out digits, and its adaptive attack
+# meets the logit and KL detectors only.
 #
 # ## Exercises
 #

@@ -57,7 +57,7 @@ p = run.p
 #
 # The smallest experiment keeps the digits, and changes only what lies behind them. The `quick`
 # profile lays each digit on a patch of a photograph. The `full` profile takes the paper's task, of
-# telling CIFAR-10's aeroplanes from its frogs, and then all ten classes. We train the models of
+# telling CIFAR-10's aeroplanes from its frogs. We train the models of
 # [chapter 2](bayes.ipynb), and look at what GBZ has learnt: we encode an input as its latent
 # variable $z$, and let the decoder redraw it from that.
 
@@ -478,14 +478,15 @@ run.claim(
 run.finish()
 
 # %% [markdown]
-# The claims about CIFAR-10 take their verdicts from the `full` profile, which needs about four
-# hours of one core and carries on where it stopped. The `paper` profile has the authors' networks.
+# The claims about CIFAR-10 take their verdicts from the `full` profile, which carries on where it
+# stopped. The `paper` profile has the authors' networks.
 #
 # | | The authors' code | `full` |
 # |---|---|---|
-# | Models of pixels | 64 to 256 channels, 200 epochs | Half as wide, 40 epochs (ten classes: 15) |
-# | Features | VGG-16, cut in three places | ResNet-10, cut in two |
-# | Heads | Width 1,000, 100 epochs | Width 500, 15 epochs; three seeds for the claims |
+# | Models of pixels | 64, 128 and 256 channels | 32, 32 and 64; one seed |
+# | Their training | 200 epochs | 20, or 10 without a density for x (ten classes: 8) |
+# | Features | VGG-16, cut in three places | ResNet-10 at half its width, cut in two |
+# | Heads | Width 1,000, 100 epochs | Width 256, 8 epochs; three seeds for the claims |
 # | Manipulation | None | On the small set of digits, as in `quick` |
 #
 # ## Exercises

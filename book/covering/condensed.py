@@ -572,7 +572,7 @@ run.claim(
 run.finish()
 
 # %% [markdown]
-# The `full` profile condenses and covers all of MNIST and CIFAR-10, and carries on where it stopped.
+# The `full` profile starts from all of MNIST and CIFAR-10, and carries on where it stopped.
 #
 # | | The published code | `full` |
 # |---|---|---|

@@ -270,6 +270,9 @@ for label, result in run.both("tested").items():
         f"{label}: the share fooled by each attack at its best budget, by detector.",
         "{:.0%}",
     )
+    worst = max(row[-1] for row in result["rows"] if row[1] != "CW")
+    page.say(f"""{label}: without CW, whose lengthening is our own choice, the worst
+    model, attack and budget have {worst:.0%} fooled despite all four detectors.""")
 run.claim(
     "tested-cannot-fool-both",
     "The five oblivious attacks do not fool the classifier and its detectors together.",
@@ -283,7 +286,7 @@ run.claim(
     form="{:.0%}",
     holds=(0, 0.1),
     partly=(0.1, 0.5),
-    expect={"quick": (0.2, 0.72), "full": (0, 0.72)},
+    expect={"quick": (0.2, 0.72), "full": (0.45, 0.85)},
 )
 run.claim(
     "detects-large-attacks",
@@ -296,12 +299,13 @@ run.claim(
     form="{:.0%}",
     holds=(0, 0.1),
     partly=(0.1, 0.5),
-    expect={"quick": (0, 0.42), "full": (0, 0.4)},
+    expect={"quick": (0, 0.42), "full": (0.03, 0.35)},
 )
 
 # %% [markdown]
-# On these small models, then, a moderate budget slips under the detectors. Only `full` can say that
-# of the paper's.
+# So the paper is right about large attacks, which the density detectors mostly stop. But a moderate
+# one often slips under them, on the paper's networks too. Its sentence fails most clearly for the
+# lengthened CW, which has no budget. For the four attacks that have one, it holds in part.
 #
 # ## Where it breaks: an attacker who knows
 #
@@ -360,7 +364,7 @@ run.claim(
     form="{:.0%}",
     holds=(0.5, 1),
     partly=(0.1, 0.5),
-    expect={"quick": (0.38, 1), "full": (0.3, 1)},
+    expect={"quick": (0.38, 1), "full": (0.4, 0.85)},
 )
 
 # %% [markdown]

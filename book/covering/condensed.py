@@ -302,7 +302,7 @@ run.claim(
     * estimates.greatest(estimates.difference(b, a) for _, a, b in pilots.values()),
     form="{:+.1f} points",
     holds=at_most(2),
-    expect={"quick": (-2, 7), "full": (-1, 10)},
+    expect={"quick": (-2, 7), "full": (0, 8)},
 )
 
 # %% [markdown]
@@ -512,7 +512,7 @@ run.claim(
     * estimates.difference(*(pooled([k], "standard", 0) for k in ("DM", "Random"))),
     form="{:+.1f} points",
     holds=above(0),
-    expect={"quick": (1, 14), "full": (-1, 12)},
+    expect={"quick": (1, 14), "full": (0, 6)},
 )
 run.claim(
     "robustness-lost",
@@ -526,7 +526,7 @@ run.claim(
     value=100 * estimates.difference(pooled(["DM", "GM"]), pooled(["All data"])),
     form="{:+.1f} points",
     holds=below(0),
-    expect={"quick": (-24, -4), "full": (-40, -2)},
+    expect={"quick": (-24, -4), "full": (-17, -7)},
 )
 run.claim(
     "covering-beats-dm",
@@ -539,21 +539,24 @@ run.claim(
     value=100 * estimates.difference(pooled(COVERINGS), pooled(["DM"])),
     form="{:+.1f} points",
     holds=above(0),
-    expect={"quick": (-14, 4), "full": (-20, 10)},
+    expect={"quick": (-14, 4), "full": (-8, 0)},
 )
 
 # %% [markdown]
 # ## Where it breaks
 #
-# The warning is sound: there is no guarantee, and on digits the condensed sets are less robust than
-# all the data. But so is every set of this size, and a missing guarantee is not a failure. In the
-# `quick` profile they are more robust than the covering, which is little above a random subset.
-# A covering must reach the strangest digits of each class, and it spends its few images on them.
-# Condensation spends them on the typical ones.
+# The warning is sound: there is no guarantee, and the condensed sets are less robust than all the
+# data. But so is every set of this size, and a missing guarantee is not a failure. They are more
+# robust than the covering, which is about as good as a random subset on MNIST, and worse on
+# CIFAR-10. A covering must reach the strangest images of each class, and it spends its few centres
+# on them. Condensation spends them on the typical ones.
 #
-# That is a small MLP with ten images a class, so it gives no verdict on the paper. Only the `full`
-# profile does, and even there the budgets are our own, since the talk, the abstract and the code
-# from which we worked do not fix them.
+# The `quick` profile has a small MLP and ten images a class, so only `full` gives a verdict on the
+# paper. Even there the budgets are our own, since the talk, the abstract and the code from which we
+# worked do not fix them, and on CIFAR-10 several sets chose the largest that we offered. The
+# condensers are not at their best either. Most chose the largest step size, and on CIFAR-10 GM was
+# still improving. Better ones would widen their lead over the covering, and might narrow their
+# distance from all the data.
 #
 # Note too what a small set saves. It saves storage, but a training step on it costs as much as any
 # other, so it saves time only if it lets you stop sooner.

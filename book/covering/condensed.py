@@ -410,9 +410,9 @@ def trained(e, kind, radius, seed=p.seed):
 
 
 validated, hits, rows = {}, {}, []
-for e in experiments:
+for e, widest in zip(experiments, p.widest, strict=True):
+    budgets = [stretch * e.eps for stretch in sorted({*p.stretches, widest})]
     for kind in setups.SETS:
-        budgets = [stretch * e.eps for stretch in p.stretches]
         tried = {r: e.robust(trained(e, kind, r)[0], True).sum() for r in budgets}
         budget = max(tried, key=tried.get)
         validated[e.title, kind] = tried[budget], trained(e, kind, budget)[1]

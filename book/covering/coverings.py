@@ -648,13 +648,15 @@ run.claim(
     ),
     form="{:+.0f} points",
     holds=below(0),
-    expect={"quick": (-68, -35), "full": (-65, 2)},
+    expect={"quick": (-68, -35), "full": (-12, 2)},
 )
 
 # %% [markdown]
-# On digits the two sets behave alike, and neither gains much from extra budget. The whole radius
-# asks the network to give different labels to the same input, and training collapses long before
-# that. The authors' code does not add $\eta$ to the budget, so their experiments may not have met
+# The two sets behave alike. Extra budget brings little on digits, and on CIFAR-10 a fifth of the
+# radius helps both. The whole radius asks the network to give different labels to the same input,
+# and training collapses long before that.
+#
+# The authors' code does not add $\eta$ to the budget, so their experiments may not have met
 # this. The theorem is true, and it is useful where the data, as the model sees them, have few
 # dimensions.
 #

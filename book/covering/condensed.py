@@ -546,14 +546,15 @@ run.claim(
 # ## Where it breaks
 #
 # The warning is sound: there is no guarantee, and the condensed sets are less robust than all the
-# data. But so is every set of this size, and a missing guarantee is not a failure. They are more
-# robust than the covering, which is about as good as a random subset on MNIST, and worse on
-# CIFAR-10. A covering must reach the strangest images of each class, and it spends its few centres
-# on them. Condensation spends them on the typical ones.
+# data. But so is every set of this size, and a missing guarantee is not a failure. The covering
+# trails them too, clearly so with the ConvNet, and it is no better than a random subset. A covering
+# must reach the strangest images of each class, and it spends its few centres on them. Condensation
+# spends them on the typical ones. One variant does draw level: on CIFAR-10 with the MLP, the
+# [next chapter](coverings.ipynb) gives each centre a budget that grows with its own radius.
 #
 # The `quick` profile has a small MLP and ten images a class, so only `full` gives a verdict on the
 # paper. Even there the budgets are our own, since the talk, the abstract and the code from which we
-# worked do not fix them, and on CIFAR-10 several sets chose the largest that we offered. The
+# worked do not fix them, and for CIFAR-10's MLP most chose the largest that we offered. The
 # condensers are not at their best either. Most chose the largest step size, and on CIFAR-10 GM was
 # still improving. Better ones would widen their lead over the covering, and might narrow their
 # distance from all the data.

@@ -149,7 +149,7 @@ run.claim(
     ),
     form="{:+.1f} points",
     holds=above(0),
-    expect={"quick": (-2, 20), "full": (5, 45)},
+    expect={"quick": (-2, 20), "full": (2, 12)},
 )
 
 # %% [markdown]
@@ -265,7 +265,7 @@ run.claim(
     value=100 * estimates.difference(on_features, unfused.expand_as(on_features)),
     form="{:+.1f} points",
     holds=above(0),
-    expect={"quick": (-1, 7), "full": (20, 65)},
+    expect={"quick": (-1, 7), "full": (38, 55)},
 )
 run.claim(
     "fusion-restores-accuracy",
@@ -374,7 +374,7 @@ run.claim(
     holds=(0.9, 1),
     partly=(0.5, 0.9),
     paper="99.5% wrong, 0.1% caught by KL",
-    expect={"quick": (0.5, 1), "full": (0.5, 1)},
+    expect={"quick": (0.5, 1), "full": (0.8, 1)},
 )
 
 # %% tags=["hide-input"]
@@ -479,7 +479,8 @@ run.finish()
 
 # %% [markdown]
 # The claims about CIFAR-10 take their verdicts from the `full` profile, which carries on where it
-# stopped. The `paper` profile has the authors' networks.
+# stopped. Its heads train briefly, so do not rank them by the early cut, where DBX has learnt
+# little. The `paper` profile has the authors' networks.
 #
 # | | The authors' code | `full` |
 # |---|---|---|

@@ -137,7 +137,7 @@ class _Fused(torch.autograd.Function):
 class NormalisedPool(nn.GroupNorm):
     """Instance normalisation, ReLU and the mean of each 2 x 2 square, with no second derivative."""
 
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor) -> Tensor:
         even = not (x.shape[2] % 2 or x.shape[3] % 2)
         if x.is_cpu and even and len(x) and self.weight.dtype == torch.float32:
             return _Fused.apply(x, self.weight, self.bias, self.eps)
@@ -153,4 +153,4 @@ def fused(network: nn.Sequential) -> nn.Sequential:
             layers[-1].load_state_dict(layer.state_dict())
         elif not isinstance(layer, nn.ReLU | nn.AvgPool2d):
             layers.append(layer)
-    return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)

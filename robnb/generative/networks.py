@@ -53,11 +53,11 @@ class OnImages(nn.Module):
 
     def __init__(self, shape: Sequence[int], layers: Sequence[nn.Module], bfloat16: bool) -> None:
         super().__init__()
-        self.shape, self.layers, self.bfloat16 = tuple(shape), nn.Sequential(*layers), bfloat16
+        self.shape, self.layers, self.mixed = tuple(shape), nn.Sequential(*layers), bfloat16
 
     def forward(self, flat: Tensor) -> Tensor:
         images, outputs = flat.reshape(-1, *self.shape), []
-        with cpu_bfloat16(self.bfloat16):
+        with cpu_bfloat16(self.mixed):
             for part in images.split(CACHED) if flat.is_cpu else [images]:
                 output = self.layers(part.to(memory_format=torch.channels_last))
                 outputs.append(output.flatten(1).to(flat.dtype))

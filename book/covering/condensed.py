@@ -557,7 +557,8 @@ run.claim(
 # worked do not fix them, and for CIFAR-10's MLP most chose the largest that we offered. The
 # condensers are not at their best either. Most chose the largest step size, and on CIFAR-10 GM was
 # still improving. Better ones would widen their lead over the covering, and might narrow their
-# distance from all the data.
+# distance from all the data. On CIFAR-10 the adversarial losses were also still falling when the
+# training ended, and all the data had only two epochs, so their lead is probably understated.
 #
 # Note too what a small set saves. It saves storage, but a training step on it costs as much as any
 # other, so it saves time only if it lets you stop sooner.

@@ -58,7 +58,7 @@ class LatentClassifier(nn.Module):
     channels
         With these, the networks that read and draw images are convolutional.
     bfloat16
-        Run the convolutions in that type on a processor that has it, for about 1.6 times the speed.
+        Run the convolutions in that type on a processor that has it, which is faster.
 
     Examples
     --------

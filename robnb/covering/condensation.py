@@ -186,12 +186,14 @@ def _class_gradients(model: nn.Module, x: Tensor, classes: Tensor) -> list[Tenso
 
     `torch.vmap` would need grouped convolutions, which take five times as long on a CPU.
     """
-    matrices = [value for value in model.parameters() if value.ndim > 1 and value.requires_grad]
+    weights = model.named_parameters()  # A frozen one has a gradient to match too.
+    matrices = {name: value.detach().requires_grad_() for name, value in weights if value.ndim > 1}
 
     def gradients(inputs: Tensor, label: Tensor) -> tuple[Tensor, ...]:
-        loss = functional.cross_entropy(model(inputs), label.expand(len(inputs)))
+        logits = torch.func.functional_call(model, matrices, inputs)
+        loss = functional.cross_entropy(logits, label.expand(len(inputs)))
         return torch.autograd.grad(
-            loss, matrices, create_graph=x.requires_grad, materialize_grads=True
+            loss, list(matrices.values()), create_graph=x.requires_grad, materialize_grads=True
         )
 
     return [torch.stack(each) for each in zip(*map(gradients, x, classes), strict=True)]

@@ -173,3 +173,14 @@ def test_bad_condensation_input_is_named(condense, change, message):
     x, y = blobs()
     with pytest.raises(ValueError, match=message):
         condense(**{"x": x, "y": y, "k": 1, "bounds": None} | change)
+
+
+def test_gradient_matching_matches_frozen_weights_too():
+    def condensed(trainable):
+        def network():
+            return models.mlp().requires_grad_(trainable)
+
+        x, y = data.load("digits", count=200)
+        return covering.gradient_matching(x, y, 1, network, networks=1, rounds=1)[0]
+
+    torch.testing.assert_close(condensed(False), condensed(True))

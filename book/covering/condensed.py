@@ -550,7 +550,8 @@ run.claim(
 # trails them too, clearly so with the ConvNet, and it is no better than a random subset. A covering
 # must reach the strangest images of each class, and it spends its few centres on them. Condensation
 # spends them on the typical ones. One variant does draw level: on CIFAR-10 with the MLP, the
-# [next chapter](coverings.ipynb) gives each centre a budget that grows with its own radius.
+# [next chapter](coverings.ipynb) gives each centre a budget that grows with its own radius. That is
+# the best of five settings on test images, so it flatters the covering.
 #
 # The `quick` profile has a small MLP and ten images a class, so only `full` gives a verdict on the
 # paper. Even there the budgets are our own, since the talk, the abstract and the code from which we
@@ -558,7 +559,7 @@ run.claim(
 # condensers are not at their best either. Most chose the largest step size, and on CIFAR-10 GM was
 # still improving. Better ones would widen their lead over the covering, and might narrow their
 # distance from all the data. On CIFAR-10 the adversarial losses were also still falling when the
-# training ended, and all the data had only two epochs, so their lead is probably understated.
+# training ended. All the data had only two epochs, so that row is probably too low.
 #
 # Note too what a small set saves. It saves storage, but a training step on it costs as much as any
 # other, so it saves time only if it lets you stop sooner.

@@ -520,8 +520,9 @@ run.finish()
 # %% [markdown]
 # The paper's claims are about MNIST, so they take their verdicts from the `full` profile, which
 # carries on where it stopped. There the generative models lead by too much for a seed to decide
-# it. They also fall short of 98% on clean digits, at least partly for want of training: after 20
-# epochs, GFZ had 98.6% and GBZ 96.8% of 1,000 digits. The `paper` profile needs days on a GPU.
+# it. They also fall short of 98% on clean digits, at least partly for want of training: in a
+# separate run of 20 epochs, GFZ had 98.6% and GBZ 96.8% of 1,000 digits. The `paper` profile needs
+# days on a GPU.
 #
 # | | The authors' code | `full` |
 # |---|---|---|
